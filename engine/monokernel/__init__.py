@@ -1,0 +1,1 @@
+"""LLM decoding in one persistent CUDA kernel."""

@@ -1,0 +1,5 @@
+"""The OpenAI-compatible API."""
+
+from .routes import mount
+
+__all__ = ["mount"]

@@ -1,0 +1,8 @@
+"""What one request may hold. Each limit is far above real use, and is checked before any work."""
+
+BODY_BYTES = 8 << 20  # A 128k-token conversation is about 0.5 MiB.
+NESTING = 64
+MESSAGES = 10_000
+TOOLS = 512
+CHOICES = 32  # Prompts times n. Each takes a place in the engine's queue.
+TOP_LOGPROBS = 20

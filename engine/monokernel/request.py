@@ -1,11 +1,28 @@
 """What a caller asks for, and the events that come back."""
 
+import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
+from .errors import RequestError
+
 Message = Mapping[str, Any]
 FinishReason = Literal["stop", "length", "cancelled"]
+
+# Each numeric option's type and inclusive range.
+_RANGES: dict[str, tuple[type, float, float]] = {
+    "max_tokens": (int, 1, 2**63),
+    "temperature": (float, 0, 100),
+    "top_k": (int, 0, 2**63),
+    "top_p": (float, 0, 1),
+    "min_p": (float, 0, 1),
+    "repetition_penalty": (float, 0.01, 100),
+    "presence_penalty": (float, -2, 2),
+    "frequency_penalty": (float, -2, 2),
+    "seed": (int, -(2**63), 2**64 - 1),
+    "logprobs": (int, 0, 20),
+}
 
 
 @dataclass(frozen=True)
@@ -31,6 +48,50 @@ class Request:
     template_options: Mapping[str, Any] = field(default_factory=dict)  # Such as enable_thinking.
     suffix: str | None = None  # Fill in the middle, between a raw prompt and this.
     prefix_cache: bool = True
+
+    def __post_init__(self) -> None:
+        self._check_numbers()
+        for name in ("raw", "ignore_eos", "prefix_cache"):
+            self._need(name, isinstance(getattr(self, name), bool), "true or false")
+        text = isinstance(self.prompt, str)
+        self._need("prompt", text or self.is_token_ids or _list_of(self.prompt, Mapping), "text, messages or token ids")
+        self._need("prompt", text or len(self.prompt) > 0, "at least one message or token id")
+        self._need("stop", isinstance(self.stop, str) or _list_of(self.stop, str), "a string or a list of strings")
+        self._need("tools", self.tools is None or _list_of(self.tools, Mapping), "a list of JSON schemas")
+        self._need("template_options", isinstance(self.template_options, Mapping), "a mapping from names to values")
+        self._need("suffix", self.suffix is None or isinstance(self.suffix, str), "text")
+        self._need("suffix", self.suffix is None or text, "it only with a prompt that is text")
+        self._need("raw", not self.raw or text or self.is_token_ids, "it only with text or token ids, not messages")
+        for name in ("tools", "template_options"):
+            self._need(name, self.is_chat or not getattr(self, name), "it only in a chat: a raw prompt has no template")
+
+    @property
+    def is_token_ids(self) -> bool:
+        return _list_of(self.prompt, int)
+
+    @property
+    def is_chat(self) -> bool:
+        """Whether the prompt goes through the chat template."""
+        return not (self.raw or self.suffix is not None or isinstance(next(iter(self.prompt), None), int))
+
+    def _check_numbers(self) -> None:
+        for name, (kind, low, high) in _RANGES.items():
+            value = getattr(self, name)
+            if value is None and self.__dataclass_fields__[name].default is None:
+                continue
+            fits = isinstance(value, (int, kind)) and not isinstance(value, bool) and low <= value <= high
+            span = f"of {low} or more" if high == 2**63 else f"from {low} to {high}"
+            self._need(name, fits, f"a {'whole ' if kind is int else ''}number {span}")
+
+    def _need(self, name: str, holds: bool, wanted: str) -> None:
+        if not holds:
+            raise RequestError(f"{name} is {reprlib.repr(getattr(self, name))}; use {wanted}", name)
+
+
+def _list_of(value: object, kind: type) -> bool:
+    if not isinstance(value, Sequence) or isinstance(value, (str, bytes, bytearray)):
+        return False
+    return all(issubclass(found, kind) and found is not bool for found in set(map(type, value)))
 
 
 @dataclass(frozen=True)

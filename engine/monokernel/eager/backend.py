@@ -1,0 +1,67 @@
+"""Decoding in plain PyTorch, for machines and models that the kernel does not cover."""
+
+import time
+from collections.abc import Generator, Sequence
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+from ..backend import Job, Progress, Tokens
+from ..spec import Dtype
+from ..weights import Weights
+from .cache import PrefixCache, slots_that_fit
+from .model import Model
+from .sampling import Sampler, logprobs
+
+# Prompt tokens per forward pass. A cancel waits for one pass at most.
+_CHUNK = {"cpu": 256, "cuda": 2048}
+
+
+def working_dtype(stored: Dtype, device: torch.device) -> Dtype:
+    """Weights stay as stored where the device multiplies that format natively. Emulation is slower than FP32."""
+    if device.type == "cuda":
+        native = stored == "float16" or torch.cuda.get_device_capability(device) >= (8, 0)
+    else:
+        native = stored == "bfloat16" and torch.cpu._is_avx512_bf16_supported()
+    return stored if native else "float32"
+
+
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+
+
+class EagerBackend:
+    name = "pytorch"
+
+    def __init__(self, weights: Weights, context: int, device: torch.device, progress: Progress | None = None) -> None:
+        self.context = context
+        self.device = device_name(device)
+        self.dtype = working_dtype(weights.spec.dtype, device)
+        self._device, dtype = device, getattr(torch, self.dtype)
+        self._model = Model(weights, device, dtype, context, progress)
+        slots = slots_that_fit(weights.spec, context, device, dtype)
+        self._cache = PrefixCache(weights.spec, context, slots, device, dtype)
+
+    def decode(self, job: Job) -> Generator[Tokens, None, None]:
+        cache, cached = self._cache.claim(job.prompt, job.prefix_cache)
+        sampler, chunk = Sampler(job, self._device), _CHUNK[self._device.type]
+        tokens, done, end = list(job.prompt), cached, len(job.prompt) + job.max_tokens
+        with suppress(GeneratorExit):  # A closed job's keys and values are as good as a finished one's.
+            while len(tokens) < end and not job.cancelled.is_set():
+                fed = tokens[done : done + chunk]
+                residual = self._forward(fed, cache, done)
+                done += len(fed)
+                if done < len(tokens):
+                    continue
+                logits = self._model.logits(residual[-1:])[:, : job.vocab]
+                tokens.append(token := sampler.choose(logits[0]))
+                scores = () if job.logprobs is None else logprobs(logits, [token], job.logprobs)
+                yield Tokens([token], [time.perf_counter()], cached, scores)
+                if token in job.eos:
+                    break
+        self._cache.commit(tokens[:done])
+
+    @torch.inference_mode()
+    def _forward(self, tokens: Sequence[int], cache: Tensor, start: int) -> Tensor:
+        return self._model.forward(torch.tensor(tokens, device=self._device), cache, start)

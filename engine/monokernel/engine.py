@@ -1,0 +1,189 @@
+"""The Python API: loads a model, and answers requests one at a time, in order of arrival."""
+
+import weakref
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Self, cast
+
+import torch
+
+from . import backends
+from .backend import Backend, Job, Progress
+from .cards import peak_bandwidth
+from .checkpoint import Checkpoint
+from .defaults import Defaults
+from .errors import DeviceLostError, RequestError
+from .families import read_spec
+from .files import Config
+from .generation import Generation
+from .hub import locate
+from .info import Info
+from .request import Request, Result
+from .scheduler import Scheduler
+from .spec import ModelSpec
+from .stream import Stream
+from .text.answer import AnswerText
+from .text.codec import FILES, Codec, too_long
+from .weights import Weights
+
+
+class Engine:
+    """Make one with `Engine.load`. Its methods may be called from any thread."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        text: Codec | None,
+        spec: ModelSpec,
+        *,
+        model: str = "",
+        defaults: Defaults | None = None,
+        real_weights: bool = True,
+        note: str | None = None,
+        max_queue: int = 64,
+    ) -> None:
+        """Without `text`, prompts are token ids and answers have no text."""
+        self._backend, self._text, self._spec = backend, text, spec
+        self._defaults = defaults = defaults or Defaults()
+        self._vocab = min(spec.vocab, text.tokenizer.size) if text else spec.vocab
+        self._eos = (defaults.eos | text.eos) if text else defaults.eos
+        self.info = Info(
+            model=model,
+            backend=backend.name,
+            device=backend.device,
+            weights=backend.dtype,
+            real_weights=real_weights,
+            context=backend.context,
+            vocab=self._vocab,
+            note=" ".join(filter(None, [note, defaults.note])) or None,
+            weight_bytes_per_token=spec.parameters_per_token * getattr(torch, backend.dtype).itemsize,
+            peak_bandwidth=peak_bandwidth(backend.device),
+            defaults=defaults.sampling,
+        )
+        self._scheduler = Scheduler(max_queue)
+        weakref.finalize(self, self._scheduler.close)  # Also runs when the interpreter exits.
+
+    @classmethod
+    def load(
+        cls,
+        model: str | Path | None = None,
+        *,
+        backend: str = "auto",
+        context: int | None = None,
+        max_queue: int = 64,
+        progress: Progress | None = None,
+    ) -> Self:
+        """`model` is a Hugging Face name or a folder. All that is cheap to check comes before the weights' download."""
+        if type(max_queue) is not int or max_queue < 0:
+            raise RequestError(f"max_queue is {max_queue!r}; use a whole number of 0 or more", "max_queue")
+        backends.check_available(backend)
+        model = backends.default_model() if model is None else model
+        source = locate(model, progress)
+        context = backends.choose_context(read_spec(Config.read(source.folder / "config.json")), context)
+        source.fetch([*FILES, "generation_config.json"], "Downloading the tokenizer")
+        text, defaults = Codec(source.folder), Defaults.read(source.folder)
+        weights = Checkpoint(source)
+        built, note = backends.build(backend, weights, context, progress)
+        return cls(built, text, weights.spec, model=str(model), defaults=defaults, note=note, max_queue=max_queue)
+
+    @classmethod
+    def _from_weights(
+        cls,
+        weights: Weights,
+        *,
+        name: str,
+        backend: str = "auto",
+        context: int | None = None,
+        progress: Progress | None = None,
+    ) -> Self:
+        """For benchmarks: an engine with no tokenizer and no end token."""
+        built, note = backends.build(backend, weights, backends.choose_context(weights.spec, context), progress)
+        return cls(built, None, weights.spec, model=name, real_weights=isinstance(weights, Checkpoint), note=note)
+
+    def stream(self, request: Request | str) -> Stream:
+        """Queues the request at once. A request that is refused raises here, before any event."""
+        request = _as_request(request)
+        self._scheduler.check_room()  # A full queue is reported before any time goes into tokenising.
+        prompt = self.encode(request)
+        room = self.info.context - len(prompt)
+        eos = frozenset() if request.ignore_eos else self._eos
+        if self._text:
+            eos |= self._text.end_tokens(request)
+        elif request.stop:
+            raise RequestError("This engine has no tokenizer, so it can't match stop strings", "stop")
+        job = Job(
+            prompt=prompt,
+            max_tokens=min(request.max_tokens or room, room),
+            sampling=self._defaults.sampling_for(request, self._vocab),
+            vocab=self._vocab,
+            eos=frozenset(token for token in eos if 0 <= token < self._vocab),
+            logprobs=request.logprobs,
+            prefix_cache=request.prefix_cache,
+        )
+        answer = self._text.answer(request, eos) if self._text else AnswerText(lambda token: b"", (), ())
+        turn = Generation(self._backend, job, answer, self._spec, self.info)
+        # The callback refers to the engine, which therefore lives as long as its streams do.
+        stream = Stream(turn.mailbox, len(prompt), lambda: self._scheduler.cancel(turn))
+        self._scheduler.submit(turn)
+        return stream
+
+    def generate(self, request: Request | str) -> Result:
+        with self.stream(request) as stream:
+            return next(delta.result for delta in stream if delta.result)
+
+    def encode(self, request: Request | str) -> list[int]:
+        """The prompt's token ids, checked as `stream` checks them."""
+        request, context = _as_request(request), self.info.context
+        if request.is_token_ids:
+            ids = cast(list[int], list(request.prompt))
+        elif self._text:
+            ids = self._text.encode(request, context)
+        else:
+            raise RequestError("This engine has no tokenizer; give the prompt as token ids", "prompt")
+        if not ids:
+            raise RequestError("The prompt is empty; give the model some text to continue", "prompt")
+        if len(ids) >= context:
+            raise too_long(context, len(ids))
+        for token in (min(ids), max(ids)):
+            if not 0 <= token < self._spec.vocab:
+                raise RequestError(
+                    f"The prompt holds token id {token}; this model's ids run from 0 to {self._spec.vocab - 1}",
+                    "prompt",
+                )
+        return ids
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """A token's UTF-8 bytes, which may be part of a character. Special tokens are spelled out."""
+        return self._text.tokenizer.token_bytes(token_id) if self._text else b""
+
+    @property
+    def chat_template(self) -> str | None:
+        return self._text.chat_template if self._text else None
+
+    @property
+    def waiting(self) -> int:
+        """Requests in the queue, not counting the one that is running."""
+        return self._scheduler.waiting
+
+    @property
+    def failure(self) -> DeviceLostError | None:
+        """Set once the GPU context is lost, after which every request fails."""
+        return self._scheduler.failure
+
+    def exclusive(self) -> AbstractContextManager[None]:
+        """Waits for a turn in the queue, and keeps this engine off the device until the block ends."""
+        return self._scheduler.hold()
+
+    def close(self) -> None:
+        """Cancels the running request, and refuses the waiting and all later ones with `BusyError`."""
+        self._scheduler.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def _as_request(request: Request | str) -> Request:
+    return request if isinstance(request, Request) else Request(request)

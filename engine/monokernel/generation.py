@@ -1,0 +1,105 @@
+"""One request's turn on the device: tokens become text, and the whole is timed."""
+
+import time
+from collections import Counter
+from contextlib import closing
+
+from .backend import Backend, Job, Tokens
+from .errors import MonokernelError
+from .info import Info
+from .request import Delta, FinishReason, Logprobs, Result
+from .spec import ModelSpec
+from .stream import Mailbox
+from .text.answer import AnswerText
+
+
+class Generation:
+    """Implements `scheduler.Turn`."""
+
+    def __init__(self, backend: Backend, job: Job, answer: AnswerText, spec: ModelSpec, info: Info) -> None:
+        self.mailbox = Mailbox()
+        self._backend, self._job, self._answer, self._spec, self._info = backend, job, answer, spec, info
+        self._text: list[str] = []
+        self._ids: list[int] = []
+        self._logprobs: list[Logprobs] = []
+        self._cached = 0
+        self._queued_at = time.perf_counter()
+        self._started_at = self._first_at = self._last_at = 0.0
+        self._first_batch_seconds = 0.0
+
+    def run(self) -> None:
+        self._started_at = time.perf_counter()
+        self.mailbox.started = True
+        if self._job.cancelled.is_set():
+            return
+        with closing(self._backend.decode(self._job)) as batches:
+            for batch in batches:
+                self._deliver(batch)
+                if self._answer.stopped or self._job.cancelled.is_set():
+                    break
+
+    def interrupt(self) -> None:
+        self._job.cancelled.set()
+
+    def finish(self, error: MonokernelError | None) -> None:
+        if error:
+            self.mailbox.fail(error)
+            return
+        self._text.append(rest := self._answer.finish())
+        self.mailbox.put(Delta(rest, (), (), result=self._result()))
+
+    def _deliver(self, batch: Tokens) -> None:
+        text, count = self._answer.push(batch.ids)
+        if not count:
+            return
+        times = tuple(moment - self._started_at for moment in batch.times[:count])
+        delta = Delta(text, tuple(batch.ids[:count]), times, tuple(batch.logprobs[:count]))
+        self._last_at = time.perf_counter()
+        if not self._ids:
+            self._first_at, self._first_batch_seconds, self._cached = self._last_at, times[-1] - times[0], batch.cached
+        self._text.append(text)
+        self._ids += delta.token_ids
+        self._logprobs += delta.logprobs
+        self.mailbox.put(delta)
+
+    def _result(self) -> Result:
+        # Tokens that arrived together with the first took time too, which only the device's clock saw.
+        seconds = self._last_at - self._first_at + self._first_batch_seconds
+        rate = (len(self._ids) - 1) / seconds if len(self._ids) > 1 and seconds > 0 else None
+        peak = self._info.peak_bandwidth
+        return Result(
+            text="".join(self._text),
+            token_ids=tuple(self._ids),
+            finish_reason=self._finish_reason(),
+            prompt_tokens=len(self._job.prompt),
+            cached_tokens=self._cached,
+            seed=self._job.sampling.seed,
+            backend=self._info.backend,
+            device=self._info.device,
+            queued_ms=1000 * ((self._started_at or time.perf_counter()) - self._queued_at),
+            first_token_ms=1000 * (self._first_at - self._started_at) if self._ids else None,
+            tokens_per_second=rate,
+            bandwidth_share=self._bytes_per_token() * rate / peak if rate and peak else None,
+            logprobs=tuple(self._logprobs),
+        )
+
+    def _finish_reason(self) -> FinishReason:
+        if self._answer.stopped or (self._ids and self._ids[-1] in self._job.eos):
+            return "stop"
+        return "cancelled" if self._job.cancelled.is_set() and len(self._ids) < self._job.max_tokens else "length"
+
+    def _bytes_per_token(self) -> float:
+        """The weights, and the mean of the keys and values that the timed steps read."""
+        spec, first, steps = self._spec, len(self._job.prompt), len(self._ids) - 1
+        attended = sum(
+            layers * (_attended_before(first + steps, window) - _attended_before(first, window))
+            for window, layers in Counter(spec.windows).items()
+        )
+        value_bytes = 4 if self._info.weights == "float32" else 2
+        return self._info.weight_bytes_per_token + attended / steps * 2 * spec.kv_heads * spec.head_dim * value_bytes
+
+
+def _attended_before(position: int, window: int) -> int:
+    """The positions that one layer attends to, summed over the steps before `position`."""
+    growing = min(position, window or position)
+    return growing * (growing + 1) // 2 + (position - growing) * window

@@ -1,0 +1,20 @@
+"""What an engine is running, and on what."""
+
+from dataclasses import dataclass
+
+from .request import Sampling
+
+
+@dataclass(frozen=True)
+class Info:
+    model: str
+    backend: str
+    device: str
+    weights: str  # The format that they are held in, such as "bfloat16".
+    real_weights: bool
+    context: int
+    vocab: int  # The ids below this can be generated.
+    note: str | None  # Why a fallback or a conversion happened.
+    weight_bytes_per_token: int
+    peak_bandwidth: float | None  # Bytes per second, from the card's datasheet.
+    defaults: Sampling

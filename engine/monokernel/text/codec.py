@@ -1,0 +1,137 @@
+"""A model's tokenizer and chat templates together: all that the engine knows of text."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple, cast
+
+from ..errors import ContextLengthError, RequestError
+from ..files import Config
+from ..request import Message, Request
+from .answer import AnswerText
+from .messages import normalise, plain
+from .template import read_templates
+from .tokenizer import Tokenizer, well_formed
+
+FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
+)
+# These give an answer its structure, so they stay in the text even where a tokenizer calls them special.
+_SHOWN = ("<think>", "</think>", "<tool_call>", "</tool_call>")
+
+
+class _Infill(NamedTuple):
+    """A vocabulary's fill-in-the-middle tokens."""
+
+    layout: str
+    markers: tuple[str, ...]
+    ends: tuple[str, ...] = ()
+
+
+_INFILLS = (
+    _Infill(
+        "{0}{prefix}{1}{suffix}{2}",
+        ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),
+        ("<|endoftext|>", "<|fim_pad|>", "<|file_sep|>", "<|repo_name|>"),
+    ),
+    _Infill(
+        "{0}{prefix}{1}{suffix}{2}", ("<fim_prefix>", "<fim_suffix>", "<fim_middle>"), ("<|endoftext|>", "<file_sep>")
+    ),
+    _Infill(
+        "{0}{prefix}{1}{suffix}{2}", ("<\uff5cfim▁begin\uff5c>", "<\uff5cfim▁hole\uff5c>", "<\uff5cfim▁end\uff5c>")
+    ),
+    _Infill("{0}{suffix}{1}{prefix}", ("[SUFFIX]", "[PREFIX]")),
+)
+
+
+def too_long(context: int, tokens: int, exact: bool = True) -> ContextLengthError:
+    """Clients recognise an overflow by the opening words."""
+    return ContextLengthError(
+        f"This model's maximum context length is {context} tokens. However, the prompt has "
+        f"{tokens if exact else f'more than {context}'} tokens, which leaves no room for an answer; shorten it",
+        "prompt",
+    )
+
+
+class Codec:
+    def __init__(self, folder: Path) -> None:
+        self.tokenizer = tokenizer = Tokenizer(folder / "tokenizer.json", structural=_SHOWN)
+        config = Config.read(folder / "tokenizer_config.json", optional=True)
+        self._templates = read_templates(folder, config)
+        older = Config.read(folder / "special_tokens_map.json", optional=True)
+        self._named_tokens = _named_tokens(older) | _named_tokens(config)
+        self._hidden = frozenset(tokenizer.special.values())
+        usable = (infill for infill in _INFILLS if len(self._ids(infill.markers)) == len(infill.markers))
+        self._infill = next(usable, None)
+        self.eos = self._ids([self._named_tokens.get("eos_token", "")])
+
+    @property
+    def chat_template(self) -> str | None:
+        """The source of the template that a request with tools would use."""
+        template = self._templates.get("tool_use") or self._templates.get("default")
+        return template.source if template else None
+
+    def encode(self, request: Request, context: int) -> list[int]:
+        """The ids of a prompt that is text or messages."""
+        if request.is_chat:
+            text = self._chat(request)
+        elif request.suffix is None:
+            text = str(request.prompt)
+        else:
+            text = self._fill_in(str(request.prompt), request.suffix)
+        ids, complete = self.tokenizer.encode(text, context)
+        if not complete:
+            raise too_long(context, len(ids), exact=False)
+        opening = self.tokenizer.opening
+        # A template writes its own BOS, and so may the author of a raw prompt.
+        return ids if request.is_chat or ids[: len(opening)] == opening else opening + ids
+
+    def end_tokens(self, request: Request) -> frozenset[int]:
+        """Tokens that end this request's answer, besides the model's own."""
+        # A special token has no text, so a stop string that spells one could never match.
+        ends = [stop for stop in _stops(request) if stop in self.tokenizer.special]
+        if request.suffix is not None and self._infill and not request.ignore_eos:
+            ends += [*self._infill.markers, *self._infill.ends]
+        return self._ids(ends)
+
+    def answer(self, request: Request, eos: frozenset[int]) -> AnswerText:
+        return AnswerText(self.tokenizer.token_bytes, self._hidden | eos, _stops(request))
+
+    def _chat(self, request: Request) -> str:
+        template = self._templates.get("tool_use" if request.tools and "tool_use" in self._templates else "default")
+        if template is None:
+            raise RequestError(
+                "This model has no chat template; send a raw prompt (--raw, or /v1/completions)", "prompt"
+            )
+        prompt = request.prompt
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else cast(Sequence[Message], prompt)
+        as_text = self.tokenizer.as_text
+        return template.render(
+            plain(normalise(messages), "messages", as_text),
+            plain(list(request.tools), "tools", as_text) if request.tools else None,
+            plain(request.template_options, "template_options", str),
+            self._named_tokens,
+        )
+
+    def _fill_in(self, prefix: str, suffix: str) -> str:
+        if self._infill is None:
+            raise RequestError("This model's tokenizer has no fill-in-the-middle tokens; leave out suffix", "suffix")
+        as_text = self.tokenizer.as_text
+        return self._infill.layout.format(*self._infill.markers, prefix=as_text(prefix), suffix=as_text(suffix))
+
+    def _ids(self, tokens: Sequence[str]) -> frozenset[int]:
+        return frozenset(found for token in tokens if (found := self.tokenizer.token_id(token)) is not None)
+
+
+def _stops(request: Request) -> list[str]:
+    return [well_formed(stop) for stop in ([request.stop] if isinstance(request.stop, str) else request.stop) if stop]
+
+
+def _named_tokens(config: Config) -> dict[str, str]:
+    """Such as bos_token, which is saved as a string or as an object with `content`."""
+    named = {key: value for key, value in config.values.items() if key.endswith("_token")}
+    spelled = {key: value.get("content") if isinstance(value, dict) else value for key, value in named.items()}
+    return {key: value for key, value in spelled.items() if isinstance(value, str)}

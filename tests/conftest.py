@@ -1,0 +1,46 @@
+import os
+from pathlib import Path
+
+import pytest
+
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def pytest_collection_modifyitems(items):
+    needing_gpu = [item for item in items if item.get_closest_marker("gpu")]
+    if needing_gpu:
+        import torch
+
+        if not torch.cuda.is_available():
+            for item in needing_gpu:
+                item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+
+
+@pytest.fixture(scope="session")
+def real_model():
+    """The folder of SmolLM2-135M-Instruct: MONOKERNEL_TEST_MODEL if set, else downloaded from the Hub."""
+    if folder := os.environ.get("MONOKERNEL_TEST_MODEL"):
+        return Path(folder)
+    from monokernel.hub import locate
+    from monokernel.text.codec import FILES
+
+    source = locate(REAL_MODEL)
+    source.fetch([*FILES, "generation_config.json", "model.safetensors"], "Downloading")
+    return source.folder
+
+
+@pytest.fixture(scope="session")
+def real_engine(real_model):
+    """Shared by all tests, so don't close it."""
+    from monokernel import Engine
+
+    with Engine.load(real_model) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """The folder of a tiny random Llama. Shared by all tests, so copy it before changing it."""
+    from tests.support.checkpoints import save_checkpoint
+
+    return save_checkpoint(tmp_path_factory.mktemp("tiny"))

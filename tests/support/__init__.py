@@ -1,0 +1,1 @@
+"""Models, tokenizers and backends that tests build for themselves."""

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from starlette.exceptions import HTTPException
-from starlette.responses import JSONResponse
 
 from ..errors import BusyError, ContextLengthError, DeviceLostError, MonokernelError, RequestError
+from .encoding import JsonResponse
 
 _log = logging.getLogger(__name__)
 
@@ -36,8 +36,8 @@ class ApiError(HTTPException):
         kind = "server_error" if self.status_code >= 500 else _TYPES.get(self.status_code, "invalid_request_error")
         return {"error": {"message": self.detail, "type": kind, "param": self.param, "code": self.code}}
 
-    def response(self) -> JSONResponse:
-        return JSONResponse(self.body(), self.status_code, self.headers)
+    def response(self) -> JsonResponse:
+        return JsonResponse(self.body(), self.status_code, self.headers)
 
 
 class UnavailableError(ApiError):

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from ..backend import Progress
 from ..api.errors import UnavailableError
+from ..backend import Progress
 
 if TYPE_CHECKING:
     from ..engine import Engine

@@ -1,0 +1,107 @@
+"""Reads text that arrives in pieces as if it were all there.
+
+Each reading step is a generator that yields while it lacks the text to decide. A grammar written with them
+therefore gives the same result for any split of its input, and looks at each character a bounded number of times.
+"""
+
+import re
+from collections.abc import Callable, Generator
+from typing import TypeVar
+
+T = TypeVar("T")
+Step = Generator[None, None, T]
+
+_SPACE = re.compile(r"\s*")
+_IN_STRING = re.compile(r'[^"\\]*')
+_BETWEEN_STRINGS = re.compile(r'[^"{}<`]*')
+
+
+class Scanner:
+    def __init__(self) -> None:
+        self._text = ""
+        self._at = 0
+        self._closed = False
+
+    def push(self, text: str, *, last: bool) -> None:
+        self._text, self._at, self._closed = self._text[self._at :] + text, 0, last
+
+    def peek(self) -> Step[str]:
+        """The next character, or nothing at the end."""
+        while self._at == len(self._text) and not self._closed:
+            yield
+        return self._text[self._at : self._at + 1]
+
+    def take(self, *literals: str) -> Step[str]:
+        """Consume the first of `literals` that comes next, and return it; else return nothing."""
+        for literal in literals:
+            while (ahead := self._text[self._at : self._at + len(literal)]) != literal:
+                if self._closed or not literal.startswith(ahead):
+                    break
+                yield
+            else:
+                return self._advance(len(literal))
+        return ""
+
+    def space(self) -> Step[str]:
+        return self._run(_SPACE)
+
+    def until(self, marker: str, emit: Callable[[str], None]) -> Step[str]:
+        """Emit text as it arrives, up to `marker` or the end. Whitespace just before `marker` is returned instead."""
+        gap: list[str] = []
+        while True:
+            found = self._text.find(marker, self._at)
+            end = found if found >= 0 else len(self._text) - (0 if self._closed else self._begun(marker))
+            text = self._advance(end - self._at)
+            if words := text.rstrip():
+                emit("".join(gap) + words)
+                gap.clear()
+            gap.append(text[len(words) :])
+            if found >= 0:
+                return "".join(gap)
+            if self._closed:
+                emit("".join(gap))
+                return ""
+            yield
+
+    def rest(self, emit: Callable[[str], None]) -> Step[None]:
+        while (yield from self.peek()):
+            emit(self._advance(len(self._text) - self._at))
+
+    def braces(self) -> Step[str]:
+        """Consume from an opening brace to its partner, or to a tag or fence that shows the partner is missing."""
+        parts: list[str] = []
+        depth = 0
+        while mark := (yield from self.take("{", "}", '"')):
+            parts.append(mark)
+            if mark == '"':
+                parts.append((yield from self._string()))
+            else:
+                depth += 1 if mark == "{" else -1
+                if depth == 0:
+                    break
+            parts.append((yield from self._run(_BETWEEN_STRINGS)))
+        return "".join(parts)
+
+    def _string(self) -> Step[str]:
+        """The rest of a JSON string, with its closing quote."""
+        parts: list[str] = []
+        while True:
+            parts.append((yield from self._run(_IN_STRING)))
+            parts.append(mark := (yield from self.take('"', "\\")))
+            if mark != "\\":
+                return "".join(parts)
+            parts.append(self._advance(len((yield from self.peek()))))
+
+    def _run(self, characters: re.Pattern[str]) -> Step[str]:
+        parts: list[str] = []
+        while (yield from self.peek()) and (run := characters.match(self._text, self._at)) and run[0]:
+            parts.append(self._advance(len(run[0])))
+        return "".join(parts)
+
+    def _begun(self, marker: str) -> int:
+        """How many of the last characters could be the start of `marker`."""
+        return next((n for n in range(len(marker) - 1, 0, -1) if self._text.endswith(marker[:n], self._at)), 0)
+
+    def _advance(self, count: int) -> str:
+        self._at += count
+        return self._text[self._at - count : self._at]

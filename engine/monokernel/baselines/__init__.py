@@ -1,0 +1,1 @@
+"""What the monokernel is raced against: torch.compile with CUDA graphs, and transformers."""

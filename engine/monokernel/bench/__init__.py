@@ -1,0 +1,1 @@
+"""Measures decode speed through the public Python API."""

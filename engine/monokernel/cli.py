@@ -1,0 +1,157 @@
+"""The command line's arguments. What each command does is in commands/, imported only when it runs."""
+
+import os
+import signal
+import sys
+from argparse import Action, ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from pathlib import Path
+
+from .choices import BACKENDS, CPU_MODEL, GPU_MODEL
+from .errors import MonokernelError
+
+MODEL_HELP = "a Hugging Face name or a folder"
+DEFAULT_MODEL_HELP = f"{MODEL_HELP} (default: {GPU_MODEL} with a GPU, else {CPU_MODEL})"
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = parser().parse_args(argv)
+    try:
+        status: int = import_module(f".commands.{args.command}", __package__).run(args)
+        sys.stdout.flush()
+    except MonokernelError as error:
+        return _fail(str(error))
+    except ModuleNotFoundError as error:
+        return _fail(f"{error}. Install the requirements: pip install -r requirements.txt")
+    except KeyboardInterrupt:
+        return _fail("Interrupted.", 128 + signal.SIGINT)
+    except BrokenPipeError:
+        # The reader has what it wanted. Python flushes stdout once more as it exits, which must not fail too.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    return status
+
+
+def parser() -> ArgumentParser:
+    root = ArgumentParser(prog="monokernel", description="LLM decoding in one persistent CUDA kernel.")
+    commands = root.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str) -> ArgumentParser:
+        # No abbreviations: a later option must not break a script that shortened an earlier one.
+        return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+
+    _serve(command("serve", "Start the playground and the OpenAI-compatible API."))
+    _generate(command("generate", "Answer one prompt: the answer on stdout, timings on stderr."))
+    _bench(command("bench", "Measure decode speed."))
+    _record(command("record", "Race the backends on one prompt, and save the race for the playground to replay."))
+    command("doctor", "Check the GPU, driver, torch and CuPy, and name the fix for what is missing.")
+    return root
+
+
+def _serve(parser: ArgumentParser) -> None:
+    _engine(parser)
+    add = parser.add_argument
+    add("--host", default="127.0.0.1", metavar="H", help="the address to listen on (default: %(default)s)")
+    add("--port", type=int, default=8000, metavar="P", help="0 takes any free port (default: %(default)s)")
+    add("--max-queue", type=_at_least(0), default=64, metavar="N", help="requests that may wait (default: %(default)s)")
+    add("--drain-seconds", type=float, default=30.0, metavar="S", help="time to finish after SIGTERM (default: 30)")
+    add = parser.add_argument_group("access").add_argument
+    add("--api-key", metavar="KEY", help="guards every route but /health (default: $MONOKERNEL_API_KEY)")
+    add("--allow-no-key", action="store_true", help="listen beyond loopback without a key")
+    add("--allow-host", action="append", default=[], metavar="NAME", help="another name of this server; repeatable")
+    add = parser.add_argument_group("playground").add_argument
+    add("--no-ui", action="store_true", help="serve the API alone")
+    add("--prompts", type=Path, action="append", default=[], metavar="FILE", help="more suggestions (TOML); repeatable")
+    _race_lane(add)
+
+
+def _generate(parser: ArgumentParser) -> None:
+    _engine(parser)
+    add = parser.add_argument
+    add("prompt", metavar="PROMPT", help="the user's message; - reads it from stdin")
+    template = parser.add_mutually_exclusive_group().add_argument
+    template("--raw", action="store_true", help="continue the prompt as it stands, without the chat template")
+    template("--system", metavar="TEXT", help="a system message")
+    add("--max-tokens", type=_at_least(1), metavar="N", help="default: until the end token or a full context")
+    add("--stop", action="append", default=[], metavar="TEXT", help="end the answer before this text; repeatable")
+    add("--ignore-eos", action="store_true", help="go on past the end token")
+    add("--json", action="store_true", help="print one JSON object when the answer is complete")
+    _sampling(parser, "An option left out takes the model's own default.")
+
+
+def _bench(parser: ArgumentParser) -> None:
+    source = parser.add_mutually_exclusive_group(required=True).add_argument
+    source("--model", metavar="M", help=MODEL_HELP)
+    source("--shape", metavar="NAME", help="random weights in a published shape, such as qwen2.5-coder-1.5b")
+    _backend(parser)
+    add = parser.add_argument
+    add("--context", type=_at_least(1), default=128, metavar="N", help="prompt tokens (default: %(default)s)")
+    add("--tokens", type=_at_least(2), default=512, metavar="N", help="new tokens (default: %(default)s)")
+    add("--runs", type=_at_least(1), default=5, metavar="N", help="timed runs after a warm-up (default: %(default)s)")
+    add("--compare", action="store_true", help="also run torch.compile and transformers, and print the ratios")
+    add("--json", action="store_true", help="print one JSON object")
+    _sampling(parser, "Greedy, whatever the model's defaults. --top-k, --top-p and --min-p imply --temperature 1.")
+
+
+def _record(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("output", type=Path, metavar="OUTPUT", help="the JSON file to write")
+    add("--model", metavar="M", help=DEFAULT_MODEL_HELP)
+    add("--name", help="what the recording calls the model (default: its name or folder)")
+    add("--prompt", metavar="TEXT", help="default: a short coding task")
+    add("--max-tokens", type=_at_least(2), default=256, metavar="N", help="default: %(default)s")
+    _race_lane(add)
+
+
+def _engine(parser: ArgumentParser) -> None:
+    parser.add_argument("--model", metavar="M", help=DEFAULT_MODEL_HELP)
+    _backend(parser)
+    parser.add_argument("--context", type=_at_least(2), metavar="N", help="the most tokens in a prompt and its answer")
+
+
+def _backend(parser: ArgumentParser) -> None:
+    text = f"{', '.join(BACKENDS)}; only auto falls back to PyTorch (default: auto)"
+    parser.add_argument("--backend", choices=BACKENDS, default="auto", metavar="B", help=text)
+
+
+def _race_lane(add: Callable[..., object]) -> None:
+    text = "race an OpenAI-compatible server too: NAME=URL[,model=ID][,key_env=VAR]; repeatable"
+    add("--race-lane", action="append", default=[], metavar="SPEC", help=text)
+
+
+def _sampling(parser: ArgumentParser, description: str) -> None:
+    add = parser.add_argument_group("sampling", description).add_argument
+    for flag, kind, metavar, text in (
+        ("--temperature", float, "T", "0 is greedy"),
+        ("--top-k", int, "K", "keep the K likeliest tokens; 0 keeps all"),
+        ("--top-p", float, "P", "keep the likeliest tokens, up to this total probability"),
+        ("--min-p", float, "P", "keep tokens at least P times as likely as the best"),
+        ("--repetition-penalty", float, "X", "scales down tokens of the prompt and the answer; 1 is off"),
+        ("--presence-penalty", float, "X", "subtracted once from tokens already in the answer"),
+        ("--frequency-penalty", float, "X", "subtracted for each time a token is in the answer"),
+        ("--seed", int, "N", "fixes the sampled text"),
+    ):
+        add(flag, type=kind, action=_Option, metavar=metavar, help=text)
+    parser.set_defaults(sampling={})
+
+
+class _Option(Action):
+    """Gathers the options that were given into `args.sampling`, under the names of Request's fields."""
+
+    def __call__(self, parser: ArgumentParser, args: Namespace, value: object, flag: str | None = None) -> None:
+        args.sampling = {**args.sampling, self.dest: value}
+
+
+def _at_least(least: int) -> Callable[[str], int]:
+    def integer(text: str) -> int:
+        if int(text) < least:
+            raise ArgumentTypeError(f"is {text}; use {least} or more")
+        return int(text)
+
+    return integer
+
+
+def _fail(message: str, status: int = 1) -> int:
+    print(f"monokernel: {message}", file=sys.stderr)
+    return status

@@ -45,6 +45,8 @@ def attend(queries: Tensor, new: Tensor, cache: Tensor, start: int, window: int)
     end, first = start + count, max(0, start + 1 - window) if window else 0
     cache[:, :, start:end] = new
     keys, values = cache[:, None, :, first:end]
+    if cache.is_cuda and cache.element_size() == 2 and torch.backends.cuda.is_flash_attention_available():
+        return _flash(queries[None], keys, values, window)
     slides = 0 < window < end - first
     mask = None
     if slides or (count > 1 and start > 0):
@@ -54,6 +56,16 @@ def attend(queries: Tensor, new: Tensor, cache: Tensor, start: int, window: int)
     causal = mask is None and count > 1
     mixed = F.scaled_dot_product_attention(queries[None], keys, values, mask, is_causal=causal, enable_gqa=True)
     return mixed[0].transpose(0, 1)
+
+
+def _flash(queries: Tensor, keys: Tensor, values: Tensor, window: int) -> Tensor:
+    """The public call can't give FlashAttention an offset or a window, and may pick cuDNN, which plans every shape."""
+    q, k, v = (part.transpose(1, 2) for part in (queries, keys, values))
+    reach = {"window_size_left": window - 1, "window_size_right": 0} if window else {}
+    mixed: Tensor = torch.ops.aten._flash_attention_forward(
+        q, k, v, None, None, q.shape[1], k.shape[1], 0.0, True, False, **reach
+    )[0]
+    return mixed[0]
 
 
 def after_attention(spec: ModelSpec, layer: Layer, residual: Tensor, mixed: Tensor) -> Tensor:

@@ -1,0 +1,156 @@
+"""Fits the kernel to a model and a GPU. Pure arithmetic: static assertions in the kernel check its byte counts."""
+
+from dataclasses import dataclass
+from math import ceil
+
+from ..errors import BackendError
+from ..spec import ModelSpec
+from .probe import Gpu
+
+STEP_COLUMNS = 32
+STREAM_ALIGNMENT = 256
+TOKEN_BITS = 24
+_FEWEST_SLOTS = 3
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """Choices that change speed and nothing else, beyond rounding. docs/kernel.md gives the reasons."""
+
+    warps: int = 8
+    slot_bytes: int = 16384
+    in_flight: int = 2  # Slots being filled at once.
+    depth: int = 2  # Steps that a warp takes from the ring at a time.
+    batch_rows: int = 144  # Rows whose sums are finished together.
+    resident_registers: int = 64  # The most that a matrix may take to wait in registers.
+    narrow_splits: int = 8  # The most attention splits that the output projection merges by itself.
+    split_tiles: int = 8  # Tiles of 16 positions in a narrow split, until there are that many splits.
+    wide_from: int = 2048  # Beyond this many positions, attention takes every block.
+    tiles_ahead: int = 3  # Tiles that a warp prefetches into L2.
+    most_polls: int = 1 << 24  # Some seconds.
+    hints: int = 0
+    slack: int = 0
+    scout: int = 0
+    backoff: int = 0
+    delay: int = 0
+    copies: int = 1
+    ahead: int = 0
+    pace: int = 1200
+
+
+@dataclass(frozen=True)
+class Plan:
+    spec: ModelSpec
+    gpu: Gpu
+    tuning: Tuning = Tuning()
+    traced: bool = False
+
+    def __post_init__(self) -> None:
+        spec = self.spec
+        if spec.head_dim % STEP_COLUMNS or spec.head_dim > 128:
+            raise BackendError(
+                f"the kernel runs heads of 32, 64, 96 or 128 channels; this model's have {spec.head_dim}"
+            )
+        if spec.vocab >= (1 << TOKEN_BITS) - 1:
+            raise BackendError(f"the kernel runs vocabularies of under 2**{TOKEN_BITS} tokens, not {spec.vocab:,}")
+        if self.slots < _FEWEST_SLOTS:
+            needed = self._workspace_bytes + _FEWEST_SLOTS * self.tuning.slot_bytes
+            raise BackendError(
+                f"this model needs {needed:,} bytes of shared memory a block; {self.gpu.name} has {self.gpu.shared_bytes:,}"
+            )
+
+    @property
+    def dtype(self) -> str:
+        """FP32 checkpoints are rounded to BF16, which has their range."""
+        return "float16" if self.spec.dtype == "float16" else "bfloat16"
+
+    @property
+    def hidden(self) -> int:
+        """Padded with zeros to whole steps, as is `intermediate`."""
+        return _round_up(self.spec.hidden, STEP_COLUMNS)
+
+    @property
+    def intermediate(self) -> int:
+        return _round_up(self.spec.intermediate, STEP_COLUMNS)
+
+    @property
+    def blocks(self) -> int:
+        """One for each SM, unless a matrix is too small to give each a row."""
+        return min(self.gpu.sms, self.hidden, self.intermediate // 2, self.spec.qkv_dim, self.spec.vocab)
+
+    @property
+    def threads(self) -> int:
+        return (self.tuning.warps + 1) * 32
+
+    @property
+    def bulk_copies(self) -> bool:
+        return self.gpu.capability >= (9, 0)
+
+    @property
+    def unit_heads(self) -> int:
+        """Query heads that a block attends for at once: as many of one KV head's as the tensor core has columns."""
+        group = self.spec.heads // self.spec.kv_heads
+        return max(n for n in range(1, min(8, self.tuning.warps) + 1) if group % n == 0)
+
+    @property
+    def wide_splits(self) -> int:
+        return max(1, self.blocks // (self.spec.heads // self.unit_heads))
+
+    @property
+    def narrow_splits(self) -> int:
+        return min(self.tuning.narrow_splits, self.wide_splits)
+
+    @property
+    def slots(self) -> int:
+        return min(32, (self.gpu.shared_bytes - self._workspace_bytes) // self.tuning.slot_bytes)
+
+    @property
+    def shared_bytes(self) -> int:
+        return self._workspace_bytes + self.slots * self.tuning.slot_bytes
+
+    @property
+    def mail_bytes(self) -> int:
+        spec, narrow = self.spec, self.narrow_splits
+        split = _round_up(2 * spec.q_dim + 4 * spec.heads, 128)
+        vectors = 4 * (2 * self.hidden + spec.qkv_dim) + 2 * self.intermediate
+        ballots = 16 * self.blocks * (1 + self.tuning.warps)
+        return (vectors + split * (narrow * (narrow + 1) // 2 + self.wide_splits) + ballots + 1024) * self.tuning.copies
+
+    @property
+    def layer_shapes(self) -> list[tuple[int, int]]:
+        """The padded matrices of a layer, in the order of the streams."""
+        hidden, spec = self.hidden, self.spec
+        return [
+            (spec.qkv_dim, hidden),
+            (hidden, spec.q_dim),
+            (2 * self.intermediate, hidden),
+            (hidden, self.intermediate),
+        ]
+
+    @property
+    def layer_values(self) -> int:
+        return sum(rows * columns for rows, columns in self.layer_shapes)
+
+    @property
+    def stream_bytes(self) -> int:
+        values = self.spec.layers * self.layer_values + self.spec.vocab * self.hidden
+        return 2 * values + self.blocks * STREAM_ALIGNMENT
+
+    @property
+    def trace_marks(self) -> int:
+        """A step's start, then the end of each layer's five stages, of the LM head and of sampling."""
+        return 3 + 5 * self.spec.layers
+
+    @property
+    def _workspace_bytes(self) -> int:
+        """All of kernels/block.cuh's Shared but the ring."""
+        spec, warps, heads = self.spec, self.tuning.warps, self.unit_heads
+        product = 2 * max(self.hidden, spec.q_dim, self.intermediate)
+        attention = heads * (2 * (spec.head_dim + 32) + 4 * warps * (spec.head_dim + 6))
+        head = 2 * self.hidden + 4 * ceil(spec.vocab / self.blocks)
+        sums = 8 * warps * self.tuning.batch_rows + 4 * ceil(self.hidden / self.blocks)
+        return _round_up(max(product, attention, head) + sums + 20 * warps + 600, 128)
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return ceil(size / multiple) * multiple

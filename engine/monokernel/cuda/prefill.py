@@ -1,0 +1,108 @@
+"""Fills the KV cache for a prompt, with PyTorch.
+
+Every layer is unpacked into the same buffers, so two CUDA graphs serve all layers: one for the work before
+attention and one for the work after it. Attention itself stays outside, free to start at any position.
+"""
+
+from collections.abc import Callable, Sequence
+from threading import Event
+
+import torch
+from torch import Tensor
+
+from ..backend import Progress
+from ..eager.model import after_attention, attend, before_attention
+from .packing import PackedModel
+
+_SIZES = (32, 64, 128, 256, 384, 512, 768, 1024, 1536, 2048)  # A chunk of the prompt is padded to one of these.
+
+
+class Prefill:
+    def __init__(self, model: PackedModel, rope: Tensor, progress: Progress) -> None:
+        spec, device = model.plan.spec, rope.device
+        self._model, self._rope = model, rope
+        sizes = [size for before, size in zip((0, *_SIZES), _SIZES, strict=False) if before < len(rope)]
+        self._residual = torch.zeros(sizes[-1], spec.hidden, device=device)
+        self._angles = rope.new_zeros(sizes[-1], *rope.shape[1:])
+        self._heads = torch.zeros(
+            spec.heads + 2 * spec.kv_heads, sizes[-1], spec.head_dim, dtype=model.dtype, device=device
+        )
+        self._mixed = torch.zeros(sizes[-1], spec.heads, spec.head_dim, dtype=model.dtype, device=device)
+        self._pacer = _Pacer() if rope.is_cuda else None
+        self._halves: dict[int, tuple[Callable[[], None], Callable[[], None]]] = {}
+        record = _Recorder() if rope.is_cuda else lambda work: work
+        for size in reversed(sizes):  # Largest first, so that the others fit in its memory.
+            self._halves[size] = record(lambda n=size: self._before(n)), record(lambda n=size: self._after(n))
+            progress("Preparing prefill", len(self._halves), len(sizes))
+
+    def run(self, tokens: Sequence[int], cache: Tensor, start: int, cancelled: Event) -> int:
+        """Adds `tokens` at positions from `start`. Returns how many were added: all, unless cancelled."""
+        most = len(self._residual)
+        ids = torch.tensor(tokens, device=cache.device)
+        for done in range(0, len(tokens), most):
+            if not self._run_chunk(ids[done : done + most], cache, start + done, cancelled):
+                return done
+        return len(tokens)
+
+    def _run_chunk(self, ids: Tensor, cache: Tensor, start: int, cancelled: Event) -> bool:
+        spec, count = self._model.plan.spec, len(ids)
+        before, after = self._halves[min(size for size in self._halves if size >= count)]
+        self._residual[:count] = self._model.embedding[ids, : spec.hidden]
+        self._angles[:count] = self._rope[start : start + count]
+        queries, new = self._heads[: spec.heads, :count], self._heads[spec.heads :, :count].unflatten(0, (2, -1))
+        mixed = self._mixed[:count]
+        for index, window in enumerate(spec.windows):
+            if cancelled.is_set():
+                return False
+            self._model.unpack(index)
+            before()
+            if index == spec.layers - 1:  # Nothing reads the last layer's output.
+                cache[index, :, :, start : start + count] = new
+                break
+            mixed.copy_(attend(queries, new, cache[index], start, window))
+            after()
+            if self._pacer:
+                self._pacer.mark()
+        return True
+
+    def _before(self, size: int) -> None:
+        spec = self._model.plan.spec
+        queries, new = before_attention(spec, self._model.layer, self._residual[:size], self._angles[:size])
+        self._heads[: spec.heads, :size] = queries
+        self._heads[spec.heads :, :size] = new.flatten(0, 1)
+
+    def _after(self, size: int) -> None:
+        residual = self._residual[:size]
+        residual.copy_(after_attention(self._model.plan.spec, self._model.layer, residual, self._mixed[:size]))
+
+
+class _Recorder:
+    """Turns work into CUDA graphs that share one pool of memory."""
+
+    def __init__(self) -> None:
+        self._stream, self._pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
+
+    def __call__(self, work: Callable[[], None]) -> Callable[[], None]:
+        graph = torch.cuda.CUDAGraph()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(self._stream):
+            work()  # Libraries set themselves up on first use, which a graph can't record.
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            try:
+                work()
+            finally:
+                graph.capture_end()
+        torch.cuda.synchronize()
+        return graph.replay
+
+
+class _Pacer:
+    """Keeps the host at most two layers ahead of the GPU, so that a cancel finds little work queued."""
+
+    def __init__(self) -> None:
+        self._events = [torch.cuda.Event(), torch.cuda.Event()]
+
+    def mark(self) -> None:
+        self._events.reverse()
+        self._events[0].record()
+        self._events[1].synchronize()

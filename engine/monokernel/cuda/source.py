@@ -1,0 +1,92 @@
+"""Writes the few lines that specialise a kernel: constants, then the include. All logic is in kernels/."""
+
+import ctypes
+import hashlib
+from dataclasses import asdict, dataclass
+from functools import cache
+
+from ..paths import KERNELS
+from . import arguments
+from .plan import STREAM_ALIGNMENT, TOKEN_BITS, Plan
+
+OPTIONS = ("-std=c++17", "-default-device", f"-I{KERNELS}")
+
+
+@dataclass(frozen=True)
+class Program:
+    """A kernel's text, and the shape of its launches."""
+
+    name: str
+    source: str
+    blocks: int
+    threads: int
+    shared_bytes: int = 0
+    cooperative: bool = False
+
+
+def decode_program(plan: Plan) -> Program:
+    spec = plan.spec
+    constants = {
+        **_layout(plan),
+        **asdict(plan.tuning),
+        "true_hidden": spec.hidden,
+        "rms_eps": float(spec.rms_eps),
+        "score_scale": spec.head_dim**-0.5,
+        "qkv_bias": spec.qkv_bias,
+        "out_bias": spec.out_bias,
+        "mlp_bias": spec.mlp_bias,
+        "qk_norm": spec.qk_norm,
+        "sliding": any(spec.windows),
+        "bulk_copies": plan.bulk_copies,
+        "slots": plan.slots,
+        "in_flight": min(plan.tuning.in_flight, plan.slots),
+        "unit_heads": plan.unit_heads,
+        "narrow_splits": plan.narrow_splits,
+        "wide_splits": plan.wide_splits,
+        "shared_bytes": plan.shared_bytes,
+        "mail_bytes": plan.mail_bytes,
+        "traced": plan.traced,
+        "trace_marks": plan.trace_marks,
+        "token_bits": TOKEN_BITS,
+        "no_token": arguments.NO_TOKEN,
+        "most_eos": arguments.MOST_EOS,
+        "in_prompt": arguments.IN_PROMPT,
+        "fault_hand_off": arguments.FAULT_HAND_OFF,
+        "fault_weights": arguments.FAULT_WEIGHTS,
+    }
+    format_lines = ['#include "formats/half.cuh"', f"using Format = {'F16' if plan.dtype == 'float16' else 'Bf16'};"]
+    source = _render("decode", constants, format_lines, arguments.Launch)
+    return Program("decode", source, plan.blocks, plan.threads, plan.shared_bytes, cooperative=True)
+
+
+def repack_program(plan: Plan) -> Program:
+    constants = {**_layout(plan), "repack_threads": arguments.REPACK_THREADS, "repack_shares": arguments.REPACK_SHARES}
+    source = _render("repack", constants, [], arguments.Repack)
+    return Program("repack", source, plan.blocks * arguments.REPACK_SHARES, arguments.REPACK_THREADS)
+
+
+def _layout(plan: Plan) -> dict[str, float]:
+    shape = {name: getattr(plan.spec, name) for name in ("layers", "heads", "kv_heads", "head_dim", "vocab")}
+    padded = {"hidden": plan.hidden, "intermediate": plan.intermediate}
+    return {**shape, **padded, "blocks": plan.blocks, "stream_alignment": STREAM_ALIGNMENT}
+
+
+def _render(name: str, constants: dict[str, float], declarations: list[str], struct: type[ctypes.Structure]) -> str:
+    size = f'static_assert(sizeof({struct.__name__}) == {ctypes.sizeof(struct)}, "arguments.py is out of step");'
+    lines = [f"// {_digest()}", *(_constant(*item) for item in constants.items()), *declarations]
+    return "\n".join([*lines, f'#include "{name}.cuh"', size, ""])
+
+
+def _constant(name: str, value: float) -> str:
+    identifier = "k" + name.title().replace("_", "")
+    if isinstance(value, bool):
+        return f"constexpr bool {identifier} = {str(value).lower()};"
+    if isinstance(value, int):
+        return f"constexpr int {identifier} = {value};"
+    return f"constexpr float {identifier} = {value!r}f;"
+
+
+@cache
+def _digest() -> str:
+    """CuPy's cache does not look inside included files, so their digest goes into the source."""
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(KERNELS.rglob("*.cuh")))).hexdigest()

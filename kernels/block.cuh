@@ -1,0 +1,58 @@
+// A block: its warps and its shared memory. kWarps warps compute, and one more feeds them weights.
+#pragma once
+#include <ptx.cuh>
+
+#include "layout.cuh"
+
+constexpr int kThreads = kWarps * 32;  // Without the feeder.
+constexpr int kRingBytes = kSlots * kSlotBytes;
+constexpr int kWidestInput = greater(kHidden, greater(kQDim, kIntermediate));
+
+struct Shared {
+  char ring[kRingBytes];
+  // Stages use these in turn, with a barrier between one's last read and the next one's first write.
+  union {
+    // A product's input. A warp writes and reads only its own steps, so it needs no barrier of its own.
+    alignas(16) u16 x[kWidestInput];
+    struct {
+      alignas(16) u16 queries[kUnitHeads][kHeadDim + 32];          // Padded against bank conflicts,
+      alignas(16) float mixed[kWarps][kUnitHeads][kHeadDim + 4];  // as is this.
+      alignas(16) float peak[kUnitHeads][kWarps];
+      alignas(16) float mass[kUnitHeads][kWarps];
+    } attention;
+    struct {
+      u16 x[kHidden];
+      float logits[Head::kMostRows];
+    } head;
+  };
+  alignas(16) float partial[2][kWarps][kBatchRows];  // Two, so that a batch of rows costs one barrier.
+  alignas(16) float squares[kWarps];
+  float residual[Out::kMostRows];
+  Words<2> ballots[2][kWarps];
+  Words<2> choice;
+  u64 full[kSlots];
+  u64 empty[kSlots];
+  u64 deadline_ns;
+  volatile u32 finished;
+};
+static_assert(sizeof(Shared) <= kSharedBytes, "the plan miscounts shared memory");
+
+DEVICE Shared& shared() { return view<Shared>(ptx::shared_memory()); }
+DEVICE int warp() { return static_cast<u32>(ptx::thread()) / 32; }
+DEVICE int lane() { return static_cast<u32>(ptx::thread()) % 32; }
+DEVICE void sync_consumers() { ptx::sync_first<kThreads>(); }
+
+DEVICE float warp_sum(float x) {
+  UNROLL for (int mask = 16; mask; mask /= 2) x += ptx::shuffle_xor(x, mask);
+  return x;
+}
+
+// Adds in pairs, which is shorter than a chain and as repeatable.
+template <int N>
+DEVICE float tree_sum(const float* values) {
+  if constexpr (N == 1) {
+    return values[0];
+  } else {
+    return tree_sum<N / 2>(values) + tree_sum<N - N / 2>(values + N / 2);
+  }
+}

@@ -1,0 +1,17 @@
+// Bounds every wait. It counts polls, not time, so that being switched out for another process is no fault.
+#pragma once
+#include <ptx.cuh>
+
+#include "launch.cuh"
+
+struct Patience {
+  u32 polls = 0;
+
+  DEVICE void spend(const Launch& launch, u32 fault) {
+    ptx::relax();
+    if (++polls < kMostPolls) return;
+    ptx::store_host(launch.fault, static_cast<u64>(ptx::block()) << 32 | fault);
+    ptx::fence_host();
+    ptx::trap();
+  }
+};

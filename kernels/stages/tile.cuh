@@ -1,0 +1,124 @@
+// A warp's attention over tiles of 16 cached positions, on tensor cores, with a running softmax.
+//
+// Scores are queries x keys, so lane (g, t) ends with head g's scores at positions 2t, 2t + 1, 2t + 8 and 2t + 9.
+// That is just the second operand of values^T x weights^T, so the weights never change lanes.
+#pragma once
+#include "splits.cuh"
+
+constexpr int kHeadSteps = kHeadDim / kStepColumns;
+static_assert(kHeadDim % kStepColumns == 0 && kHeadDim <= 128 && kUnitHeads <= lesser(8, kWarps), "see the plan");
+
+// One KV head of one layer.
+struct Cached {
+  u16* keys;
+  u16* values;
+  int first;
+  int end;
+
+  DEVICE Cached(const State& state, const Spread& spread, int layer, int head) : first(spread.first), end(state.position) {
+    const u64 head_values = static_cast<u64>(state.launch.context) * kHeadDim;
+    keys = state.launch.cache + (layer * 2 * kKvHeads + head) * head_values;
+    values = keys + kKvHeads * head_values;
+  }
+  // Positions past the end repeat the last one. Their weight is 0, and what lies there might not be a number.
+  DEVICE u32 offset(int tile, int within) const { return lesser(first + tile * kTilePositions + within, end - 1) * kHeadDim; }
+
+  DEVICE void prefetch(int tile) const {
+    UNROLL for (int channel = 0; channel < kHeadDim; channel += 64) {
+      ptx::prefetch_line((lane() < 16 ? keys : values) + offset(tile, lane() % 16) + channel);
+    }
+  }
+};
+
+struct Tile {
+  Words<4> keys[2][kHeadSteps];    // Positions g and g + 8; channels from 8t in each step.
+  Words<2> values[4][kHeadSteps];  // The lane's four positions; channels from 4g in each step.
+
+  static DEVICE int position_of(int i) { return lane() % 4 * 2 + i % 2 + i / 2 * 8; }
+
+  DEVICE void load_keys(const Cached& cached, int tile) {
+    UNROLL for (int i = 0; i < 2; i++) {
+      const u16* row = cached.keys + cached.offset(tile, lane() / 4 + 8 * i) + lane() % 4 * 8;
+      UNROLL for (int step = 0; step < kHeadSteps; step++) keys[i][step] = ptx::load_relaxed<4>(row + step * kStepColumns);
+    }
+  }
+  DEVICE void load_values(const Cached& cached, int tile) {
+    UNROLL for (int i = 0; i < 4; i++) {
+      const u16* row = cached.values + cached.offset(tile, position_of(i)) + lane() / 4 * 4;
+      UNROLL for (int step = 0; step < kHeadSteps; step++) values[i][step] = ptx::load_relaxed<2>(row + step * kStepColumns);
+    }
+  }
+};
+
+// Scores are in units of log2.
+struct Softmax {
+  float peak = kNothing;                 // Of head g.
+  float mass = 0;                        // Of head g, at this lane's positions.
+  Floats<4> mixed[kHeadSteps][2] = {};  // Heads 2t and 2t + 1 of one channel, then of the next.
+
+  // `valid` of the tile's positions exist. Returns their weights.
+  template <bool First>
+  DEVICE Words<2> score(const Tile& tile, int valid) {
+    // As in a product, the operand's upper half holds half of a step's channels and its lower half the rest.
+    const u16* query = shared().attention.queries[lesser(lane() / 4, kUnitHeads - 1)] + lane() % 4 * 8;
+    Floats<4> dots[2][2] = {};
+    UNROLL for (int step = 0; step < kHeadSteps; step++) {
+      const auto q = view<Words<4>>(query + step * kStepColumns);
+      UNROLL for (int i = 0; i < 2; i++) {
+        UNROLL for (int j = 0; j < 2; j++) {
+          const Words<4>& k = tile.keys[i][step];
+          Format::mma(dots[i][j], q, {k.at[2 * j], k.at[2 * j + 1]});
+        }
+      }
+    }
+    float scores[4], most = peak;
+    UNROLL for (int i = 0; i < 4; i++) {
+      const float dot = dots[i / 2][0].at[i % 2] + dots[i / 2][1].at[2 + i % 2];
+      scores[i] = Tile::position_of(i) < valid ? dot * (kScoreScale * kLog2E) : kNothing;
+      most = fmaxf(most, scores[i]);
+    }
+    UNROLL for (int mask = 1; mask < 4; mask *= 2) most = fmaxf(most, ptx::shuffle_xor(most, mask));
+    if (!First) fade(ptx::exp2(peak - most));
+    peak = most;
+    UNROLL for (float& weight : scores) weight = ptx::exp2(weight - most);
+    mass += tree_sum<4>(scores);
+    return {Format::pack(scores[0], scores[1]), Format::pack(scores[2], scores[3])};
+  }
+
+  DEVICE void mix(const Tile& tile, Words<2> weights) {
+    UNROLL for (int step = 0; step < kHeadSteps; step++) {
+      UNROLL for (int j = 0; j < 2; j++) {
+        const auto v = [&](int i) { return tile.values[i][step].at[j]; };
+        const Words<4> transposed = {ptx::low_halves(v(0), v(1)), ptx::high_halves(v(0), v(1)),
+                                     ptx::low_halves(v(2), v(3)), ptx::high_halves(v(2), v(3))};
+        Format::mma(mixed[step][j], transposed, weights);
+      }
+    }
+  }
+
+  DEVICE void store() {
+    auto& to = shared().attention;
+    UNROLL for (int i = 0; i < 2; i++) {
+      const int head = lane() % 4 * 2 + i;
+      if (head >= kUnitHeads) continue;
+      UNROLL for (int step = 0; step < kHeadSteps; step++) {
+        view<Floats<4>>(to.mixed[warp()][head] + step * kStepColumns + lane() / 4 * 4) = {
+            mixed[step][0].at[i], mixed[step][0].at[2 + i], mixed[step][1].at[i], mixed[step][1].at[2 + i]};
+      }
+    }
+    UNROLL for (int mask = 1; mask < 4; mask *= 2) mass += ptx::shuffle_xor(mass, mask);
+    if (lane() % 4 == 0 && lane() / 4 < kUnitHeads) {
+      to.peak[lane() / 4][warp()] = peak;
+      to.mass[lane() / 4][warp()] = mass;
+    }
+  }
+
+ private:
+  DEVICE void fade(float factor) {
+    mass *= factor;
+    const float of_head[2] = {ptx::shuffle(factor, lane() % 4 * 8), ptx::shuffle(factor, lane() % 4 * 8 + 4)};
+    UNROLL for (auto& step : mixed) {
+      UNROLL for (int i = 0; i < 8; i++) step[i / 4].at[i % 4] *= of_head[i % 2];
+    }
+  }
+};

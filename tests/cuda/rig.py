@@ -1,0 +1,107 @@
+"""Small models for the kernel's tests, and what PyTorch makes of them."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from monokernel.backend import Job
+from monokernel.cuda.backend import KernelBackend
+from monokernel.cuda.decoder import Steps
+from monokernel.cuda.plan import Tuning
+from monokernel.eager.model import Model, cache_shape
+from monokernel.request import Sampling
+from monokernel.spec import ModelSpec, Rope
+from monokernel.weights import RandomWeights
+
+
+def make_spec(hidden=64, intermediate=96, heads=2, kv_heads=1, head_dim=32, vocab=331, windows=(0, 0), **flags):
+    rope = Rope(tuple(1e4 ** (-2 * i / head_dim) for i in range(head_dim // 2)))
+    return ModelSpec(
+        hidden, intermediate, len(windows), heads, kv_heads, head_dim, vocab, 1 << 15, 1e-5, rope, windows, **flags
+    )
+
+
+@dataclass(frozen=True)
+class Edited(RandomWeights):
+    """Random weights, passed through `edit_layer(index, layer)` and `edit_head(head)`, which work in place."""
+
+    edit_layer: object = None
+    edit_head: object = None
+
+    def layer(self, index, device, dtype):
+        layer = super().layer(index, device, dtype)
+        if self.edit_layer:
+            self.edit_layer(index, layer)
+        return layer
+
+    def head(self, device, dtype):
+        head = super().head(device, dtype)
+        if self.edit_head:
+            self.edit_head(head)
+        return head
+
+
+@dataclass(frozen=True)
+class Widened:
+    """The same 16-bit weights, as FP32."""
+
+    weights: object
+    stored: torch.dtype
+
+    @property
+    def spec(self):
+        return self.weights.spec
+
+    def __getattr__(self, name):
+        def read(*arguments):
+            part = getattr(self.weights, name)(*arguments[:-1], self.stored)
+            if name != "layer":
+                return part.float()
+            return replace(part, **{key: value.float() for key, value in vars(part).items() if value is not None})
+
+        return read
+
+
+def random_tokens(spec, count, seed=0):
+    return torch.randint(spec.vocab, (count,), generator=torch.Generator().manual_seed(seed)).tolist()
+
+
+def forced_logits(backend, tokens, prefilled=0, decoder=None):
+    """The kernel's logits at each position from `prefilled`, given the true tokens before it."""
+    spec, device = backend.plan.spec, backend.runtime.device
+    job, decoder = Job(tokens, 1, Sampling(), spec.vocab), decoder or backend.decoder
+    cache, _ = backend.cache.claim(tokens, False)
+    cache.fill_(torch.nan)  # A read of any position that was never written spoils the result.
+    if prefilled:
+        backend.prefill.run(tokens[:prefilled], cache, 0, job.cancelled)
+    logits, position = torch.full((len(tokens) - prefilled, spec.vocab), torch.nan, device=device), prefilled
+    while position < len(tokens):
+        inputs = tokens[position : position + 1024]
+        steps = Steps(inputs, position, len(inputs), cache, logits=logits[position - prefilled :])
+        position += sum(map(len, decoder.run(job, steps)))
+    return logits
+
+
+class Rig:
+    def __init__(self, weights, runtime, context=256, **tuning):
+        self.weights = weights if isinstance(weights, RandomWeights) else RandomWeights(weights)
+        self.spec, self.runtime = self.weights.spec, runtime
+        self.backend = KernelBackend(self.weights, context, runtime=runtime, tuning=Tuning(**tuning))
+
+    def reference_logits(self, tokens, first=0):
+        device = self.runtime.device
+        model = Model(Widened(self.weights, getattr(torch, self.backend.dtype)), device, torch.float32, len(tokens))
+        cache = torch.zeros(cache_shape(self.spec, len(tokens)), device=device)
+        return model.logits(model.forward(torch.tensor(tokens, device=device), cache, 0)[first:])
+
+    def worst_error(self, tokens, prefilled=0):
+        """The largest relative error of any position's logits."""
+        got, want = forced_logits(self.backend, tokens, prefilled), self.reference_logits(tokens, prefilled)
+        return float(((got - want).norm(dim=-1) / want.norm(dim=-1)).max())
+
+    def job(self, prompt, max_tokens, sampling=None, **options):
+        options = {"vocab": self.spec.vocab, "prefix_cache": False} | options
+        return Job(prompt, max_tokens, sampling or Sampling(), **options)
+
+    def generate(self, *arguments, **options):
+        return [token for batch in self.backend.decode(self.job(*arguments, **options)) for token in batch.ids]

@@ -1,0 +1,100 @@
+"""One answer, as the page's events."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncGenerator
+from typing import TYPE_CHECKING, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from ..race.timeline import FRAME_SECONDS, Chunk, bandwidth_limit
+from ..request import Delta, Request
+from ..stream import Stream
+from .events import Event, EventStream
+
+if TYPE_CHECKING:
+    from ..engine import Engine
+
+_QUEUE_POLL_SECONDS = 0.15
+
+
+class Message(BaseModel):
+    role: Literal["system", "user", "assistant"]
+    content: str
+
+
+class ChatBody(BaseModel):
+    """Only the types are checked here. The engine checks the values."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    messages: list[Message]
+    max_tokens: int | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    seed: int | None = None
+    thinking: bool | None = None
+
+    def request(self) -> Request:
+        options = self.model_dump(exclude={"thinking"})
+        template_options = {} if self.thinking is None else {"enable_thinking": self.thinking}
+        return Request(options.pop("messages"), template_options=template_options, **options)
+
+
+async def answer(engine: Engine, body: ChatBody) -> EventStream:
+    def submit(request: Request) -> tuple[bool, Stream]:
+        return _begins_thinking(engine, request), engine.stream(request)
+
+    begins_thinking, stream = await asyncio.to_thread(submit, body.request())
+    return EventStream(_events(engine, stream, begins_thinking), stream.cancel)
+
+
+def _begins_thinking(engine: Engine, request: Request) -> bool:
+    """Some templates open the reasoning themselves, so that the model writes only its closing tag."""
+    if "<think>" not in (engine.chat_template or ""):
+        return False
+    return b"".join(map(engine.token_bytes, engine.encode(request)[-8:])).rstrip().endswith(b"<think>")
+
+
+async def _events(engine: Engine, stream: Stream, begins_thinking: bool) -> AsyncGenerator[Event, None]:
+    yield {
+        "type": "accepted",
+        "model": engine.info.model,
+        "backend": engine.info.backend,
+        "device": engine.info.device,
+        "bandwidth_limit": bandwidth_limit(engine),
+        "prompt_tokens": stream.prompt_tokens,
+        "begins_thinking": begins_thinking,
+    }
+
+    deltas = stream.every(FRAME_SECONDS)
+    first = asyncio.ensure_future(anext(deltas))
+    try:
+        while not (await asyncio.wait([first], timeout=_QUEUE_POLL_SECONDS))[0]:
+            yield {"type": "reading"} if stream.started else {"type": "queued", "waiting": engine.waiting}
+    finally:
+        first.cancel()
+
+    yield _tokens(engine, first.result())
+    async for delta in deltas:
+        yield _tokens(engine, delta)
+
+
+def _tokens(engine: Engine, delta: Delta) -> Event:
+    event: Event = {"type": "tokens", **vars(Chunk.of(engine, delta))}
+    if result := delta.result:
+        full = result.prompt_tokens + len(result.token_ids) >= engine.info.context
+        event["result"] = {
+            "finish_reason": "context" if result.finish_reason == "length" and full else result.finish_reason,
+            "cached_tokens": result.cached_tokens,
+            "first_token_ms": result.first_token_ms,
+            "tokens_per_second": result.tokens_per_second,
+            "bandwidth_share": result.bandwidth_share,
+        }
+    return event

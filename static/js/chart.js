@@ -1,0 +1,92 @@
+// A Plotly line chart over time that never takes more than a sixth of the main thread.
+
+import { element } from "./dom.js";
+import { url } from "./server.js";
+import { colour, onThemeChange } from "./theme.js";
+
+const MIN_GAP_MS = 100;
+const CONFIG = { displayModeBar: false, doubleClick: false, showTips: false };
+
+const plotly = new Promise((resolve) => {
+  document.head.append(element("script", { src: url("plotly.js"), onload: () => resolve(window.Plotly) }));
+});
+
+export class Chart {
+  #node;
+  #describe;
+  #timer = null;
+  #gap = MIN_GAP_MS;
+
+  /** `describe` is called at each draw, and returns { lines, seconds, top, unit, limit }. */
+  constructor(node, describe) {
+    this.#node = node;
+    this.#describe = describe;
+    onThemeChange(() => this.refresh());
+    new ResizeObserver(() => this.refresh()).observe(node);
+  }
+
+  /** A draw blocks for tens of milliseconds, so it always waits: the text that prompted it is painted first. */
+  refresh() {
+    this.#timer ??= setTimeout(() => this.#draw(), this.#gap);
+  }
+
+  /** Puts off a draw that is due, for something that must be painted now. */
+  giveWay() {
+    clearTimeout(this.#timer);
+    this.#timer = setTimeout(() => this.#draw(), MIN_GAP_MS);
+  }
+
+  async #draw() {
+    const Plotly = await plotly;
+    this.#timer = null;
+    const { clientWidth: width, clientHeight: height } = this.#node;
+    if (!width) return;
+    const began = performance.now();
+    const figure = this.#describe();
+    // Until there is a line to draw, an unseen one has Plotly run that code once, which is slow the first time.
+    const lines = figure.lines.length ? figure.lines : [{ x: [-2, -1], y: [0, 0], colour: "accent", fill: true }];
+    const scale = figure.seconds < 1 ? 1000 : 1;
+    const traces = lines.map((line) => trace(line, scale, figure.unit));
+    await Plotly.react(this.#node, traces, { ...layout(figure, scale), width, height }, CONFIG);
+    this.#gap = Math.min(Math.max(MIN_GAP_MS, 5 * (performance.now() - began)), 1000);
+  }
+}
+
+function trace({ x, y, name = "", colour: hue, fill }, scale, unit) {
+  return {
+    x: x.map((seconds) => seconds * scale),
+    y,
+    name: name.replaceAll("&", "&amp;").replaceAll("<", "&lt;"), // Plotly reads labels as HTML.
+    type: "scatter",
+    mode: "lines",
+    line: { color: colour(hue), width: 2 },
+    fill: fill ? "tozeroy" : "none",
+    fillcolor: `${colour(hue)}22`,
+    hovertemplate: `%{y:,.0f} ${unit}${name ? "" : "<extra></extra>"}`,
+  };
+}
+
+function layout({ seconds, top, limit }, scale) {
+  const [grid, muted] = [colour("grid"), colour("axis")];
+  const axis = { fixedrange: true, gridcolor: grid, zerolinecolor: grid, nticks: 5, ticklabelstandoff: 5 };
+  const across = { xref: "paper", yref: "y" };
+  return {
+    margin: { l: 42, r: 18, t: 8, b: 24 },
+    paper_bgcolor: "rgba(0,0,0,0)",
+    plot_bgcolor: "rgba(0,0,0,0)",
+    font: { family: getComputedStyle(document.body).getPropertyValue("--font"), size: 11, color: muted },
+    showlegend: false,
+    dragmode: false,
+    hovermode: "x",
+    xaxis: { ...axis, range: [0, seconds * scale], ticksuffix: scale === 1 ? " s" : " ms", showgrid: false },
+    yaxis: { ...axis, range: [0, Math.max(top, limit?.value ?? 0) * 1.15], tickformat: "~s" },
+    shapes: limit
+      ? [{ ...across, type: "line", x0: 0, x1: 1, y0: limit.value, y1: limit.value, line: dashes(colour("limit")) }]
+      : [],
+    annotations: limit
+      ? [{ ...across, x: 1, y: limit.value, text: limit.label, xanchor: "right", yanchor: "bottom", showarrow: false }]
+      : [],
+  };
+}
+
+const dashes = (color) => ({ color, width: 1.5, dash: "dash" });

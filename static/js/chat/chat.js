@@ -1,0 +1,210 @@
+// The chat's controls. Nothing here loses a prompt or a turn: a failure puts both back, and a removal can be undone.
+
+import { $, button, download, notify, onClick, onEnter, setField, setText } from "../dom.js";
+import { engine, onReady, poll } from "../status.js";
+import { keep, recall } from "../storage.js";
+import { emptyTimeline, meanRate, play, rewind } from "../timeline.js";
+import { ask } from "./ask.js";
+import { fromDocument, messages, toDocument } from "./conversation.js";
+import * as settings from "./settings.js";
+import { showSnippets } from "./snippets.js";
+import { SpeedPanel } from "./speed.js";
+import { showSuggestions } from "./suggestions.js";
+import { Thread } from "./thread.js";
+import { TurnView } from "./turn.js";
+
+const READABLE_RATE = 60;
+const SLOWDOWNS = [2, 5, 10, 20, 50, 100, 200, 500];
+
+let thread, speed, field;
+let running = null; // The answer in progress: { stopper, view, previous, ended }.
+let replaying = null; // { view, end }
+
+const actions = {
+  resend: (view, prompt) => send(prompt, view),
+  replay,
+  snippets: (view) =>
+    showSnippets(engine?.model ?? "monokernel", messages(thread.before(view), view.turn), view.turn.options),
+};
+
+const tell = (message, options) => notify($("#notice"), message, options);
+
+export function startChat() {
+  [thread, speed, field] = [new Thread(actions), new SpeedPanel(), $("#prompt textarea")];
+  settings.startSettings();
+  onEnter(field, sendTyped);
+  onClick("#send", sendTyped);
+  onClick("#stop", () => running?.stopper.abort());
+  onClick("#new-chat", () => replaceAll([], settings.systemPrompt(), "Started a new chat."));
+  onClick("#export", exportFile);
+  onClick("#import", () => $("#import-file").click());
+  $("#import-file").addEventListener("change", importFile);
+  document.addEventListener("keydown", ({ key }) => {
+    if (key !== "Escape" || $("#snippets").open) return;
+    running?.stopper.abort();
+    replaying?.end();
+  });
+  window.addEventListener("pagehide", save);
+  const suggest = () => showSuggestions(send).catch(() => {}); // The header reports a server that has gone.
+  onReady(suggest);
+  suggest();
+
+  if (!field.value) setField(field, recall("sessionStorage", "draft") ?? "");
+  try {
+    thread.restore();
+  } catch (error) {
+    tell(`The saved conversation can't be restored: ${error.message}.`);
+  }
+  speed.show(thread.turns.at(-1));
+  if (matchMedia("(pointer: fine)").matches) field.focus({ preventScroll: true });
+}
+
+function save() {
+  const unanswered = running && !running.view.turn.times.length;
+  keep("sessionStorage", "draft", unanswered ? withDraft(running.view.turn.prompt) : field.value);
+  if (thread.save(unanswered ? running.previous : thread.views)) return;
+  tell("The browser can't store this conversation, so a reload would lose it. Export it to keep it.");
+}
+
+const withDraft = (prompt) => [prompt, field.value].filter(Boolean).join("\n\n");
+
+function sendTyped() {
+  const prompt = field.value;
+  if (running || !prompt.trim()) return;
+  setField(field, "");
+  send(prompt);
+}
+
+/** Asks after the last turn, or in place of the turn `replaced` and those that follow it. */
+function send(prompt, replaced = null) {
+  if (running) return;
+  replaying?.end();
+  tell(null);
+  const previous = thread.views;
+  const view = new TurnView({ prompt, ...emptyTimeline() }, actions);
+  thread.show([...previous.slice(0, replaced ? previous.indexOf(replaced) : undefined), view]);
+  running = { stopper: new AbortController(), view, previous };
+  running.ended = answer(running, replaced);
+}
+
+async function answer({ stopper, view, previous }, replaced) {
+  const { turn } = view;
+  setBusy(true);
+  speed.chart.giveWay();
+  const error = await ask(thread.before(view), view, speed, stopper.signal).catch((caught) => caught);
+  const stopped = stopper.signal.aborted;
+  running = null;
+  setBusy(false);
+  if (error?.gone && !stopped) poll();
+
+  if (error && !turn.times.length) {
+    thread.show(previous);
+    if (!replaced) setField(field, withDraft(turn.prompt));
+    else if (turn.prompt !== replaced.turn.prompt) replaced.edit(turn.prompt);
+    if (stopped) tell("Stopped before the answer began.", { kind: "info" });
+    else if (!error.contextFull) tell(error.message);
+    else tell(`The context is full. ${error.message}`, { extra: previous.length && button("New chat", () => $("#new-chat").click()) });
+    return;
+  }
+
+  if (error) Object.assign(turn, stopped ? { finish_reason: "stopped" } : { finish_reason: "error", error: error.message });
+  view.showFinished();
+  speed.show(turn);
+  speed.chart.giveWay();
+  setText($("#announcer"), `Answer ${thread.views.length} has ended.`);
+  if (replaced && replaced !== previous.at(-1)) offerUndo("The later turns were removed.", previous);
+  setTimeout(() => running || save(), 500);
+}
+
+function setBusy(busy) {
+  const focused = document.activeElement;
+  $("#chat").classList.toggle("busy", busy);
+  $("#conversation").ariaBusy = busy;
+  // Send and Stop take each other's place, and a control that goes away would drop the keyboard's focus.
+  if (focused === $("#send") || focused === $("#stop")) $(busy ? "#stop" : "#send").focus();
+}
+
+function replay(view) {
+  const again = replaying?.view === view;
+  replaying?.end();
+  if (again || running) return;
+  const { turn } = view;
+  const slowdown = SLOWDOWNS.find((factor) => meanRate(turn.times) / factor <= READABLE_RATE) ?? SLOWDOWNS.at(-1);
+  const at = rewind(turn);
+  thread.follow(false);
+  view.showReplaying(true);
+  view.showText("");
+  const end = play({
+    start: turn.times[0],
+    end: turn.times.at(-1),
+    slowdown,
+    onTick(seconds) {
+      const { text, count } = at(seconds);
+      view.showText(text);
+      view.reveal();
+      speed.show(turn, `Replay, ${slowdown}× slower`, count);
+    },
+    onEnd() {
+      replaying = null;
+      view.showText();
+      view.showReplaying(false);
+      speed.show(turn);
+    },
+  });
+  replaying = { view, end };
+}
+
+async function settle() {
+  replaying?.end();
+  running?.stopper.abort();
+  await running?.ended;
+}
+
+function swap(views, system) {
+  thread.show(views);
+  settings.setSystemPrompt(system);
+  speed.show(thread.turns.at(-1));
+  tell(null);
+  save();
+}
+
+function offerUndo(message, views, system = settings.systemPrompt()) {
+  const undo = () => settle().then(() => swap(views, system));
+  tell(message, { kind: "info", extra: button("Undo", undo) });
+}
+
+async function replaceAll(turns, system, message) {
+  await settle();
+  const [previous, previousSystem] = [thread.views, settings.systemPrompt()];
+  swap(thread.finished(turns), system);
+  if (previous.length) offerUndo(message, previous, previousSystem);
+  field.focus({ preventScroll: true });
+}
+
+function exportFile() {
+  const stored = toDocument(thread.turns, settings.systemPrompt());
+  download("conversation.json", JSON.stringify(stored), "application/json");
+}
+
+async function importFile({ target }) {
+  const [file] = target.files;
+  if (!file) return;
+  try {
+    const { turns, system } = fromDocument(JSON.parse(await readText(file)));
+    await replaceAll(turns, system, `Imported ${file.name}.`);
+  } catch (error) {
+    const cause = error instanceof SyntaxError ? `it is not valid JSON (${error.message})` : error.message;
+    tell(`${file.name} can't be imported: ${cause}.`);
+  }
+  target.value = "";
+}
+
+async function readText(file) {
+  const bytes = new Uint8Array(await file.arrayBuffer());
+  const encoding = { 0xff: "utf-16le", 0xfe: "utf-16be" }[bytes[0]] ?? "utf-8";
+  try {
+    return new TextDecoder(encoding, { fatal: true }).decode(bytes);
+  } catch {
+    throw new Error("it is not UTF-8 text");
+  }
+}

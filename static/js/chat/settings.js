@@ -1,0 +1,72 @@
+// The system prompt and sampling options. Only what the visitor changed is kept, so a new model brings its defaults.
+
+import { $ } from "../dom.js";
+import { onReady } from "../status.js";
+import { keep, recall } from "../storage.js";
+
+const VERSION = 1;
+const SAMPLING = [
+  "temperature",
+  "top_p",
+  "top_k",
+  "min_p",
+  "repetition_penalty",
+  "presence_penalty",
+  "frequency_penalty",
+];
+
+const defaults = { system: "", thinking: true, max_tokens: 2048, seed: "" };
+const stored = recall("localStorage", "settings");
+let changed = stored?.version === VERSION ? stored.changed : {};
+let canThink = false;
+let shown = false; // Until then the controls hold placeholders, not choices.
+
+const values = () => ({ ...defaults, ...changed });
+const show = () => $("#header").dispatchEvent(new Event("refresh", { bubbles: true }));
+
+function change(next) {
+  changed = Object.fromEntries(Object.entries(next).filter(([name, value]) => value !== defaults[name]));
+  keep("localStorage", "settings", { version: VERSION, changed });
+}
+
+export function startSettings() {
+  onReady((engine) => {
+    for (const name of SAMPLING) defaults[name] = engine.defaults[name];
+    canThink = engine.can_think;
+    $("#chat").classList.toggle("can-think", canThink);
+    show();
+  });
+  $("#settings").addEventListener("click", ({ target }) => {
+    if (!target.closest("#reset-settings")) return;
+    change({ system: values().system });
+    show();
+  });
+}
+
+export function toControls(names) {
+  shown = true;
+  return names.map((name) => values()[name]);
+}
+
+export function fromControls(names, settings) {
+  const entries = names.map((name, index) => [name, settings[index]]);
+  if (shown) change(Object.fromEntries(entries.filter(([, value]) => value !== null && value !== undefined)));
+}
+
+export const systemPrompt = () => values().system;
+
+export function setSystemPrompt(system) {
+  change({ ...changed, system });
+  show();
+}
+
+/** The options of one request. The seed is drawn here, so that even a stopped answer can be repeated. */
+export function options() {
+  const { system, thinking, seed, ...sampling } = values();
+  if (!/^\d{0,15}$/.test(seed.trim())) throw new Error("The seed must be a whole number of up to 15 digits, or empty.");
+  return {
+    ...sampling,
+    seed: seed.trim() ? Number(seed) : Math.floor(Math.random() * 2 ** 31),
+    ...(canThink && { thinking }),
+  };
+}

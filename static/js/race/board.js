@@ -1,0 +1,74 @@
+// The lanes' columns and their shared chart, live or replayed.
+
+import { Chart } from "../chart.js";
+import { $, setText } from "../dom.js";
+import * as format from "../format.js";
+import { play, rewind, sample } from "../timeline.js";
+import { LaneView } from "./lane.js";
+import { showStandings } from "./standings.js";
+
+export class Board {
+  lanes = [];
+  endReplay = () => {};
+  chart = new Chart($("#race-chart"), () => this.#figure());
+
+  lineUp(entrants) {
+    this.endReplay();
+    this.lanes = entrants.map((entrant, index) => new LaneView(entrant, index));
+    for (const lane of this.lanes) lane.showState("Waiting for its turn");
+    $("#race-lanes").replaceChildren(...this.lanes.map((lane) => lane.node));
+    showStandings(this.lanes);
+    this.chart.refresh();
+  }
+
+  /** The lanes that ran to the end. */
+  get finishers() {
+    return this.lanes.filter((lane) => lane.run.name);
+  }
+
+  get seconds() {
+    return Math.max(0, ...this.lanes.map((lane) => lane.run.times.at(-1) ?? 0));
+  }
+
+  replay(slowdown, onEnd) {
+    this.endReplay();
+    const players = this.finishers.map((lane) => ({ lane, at: rewind(lane.run) }));
+    const pace = slowdown === 1 ? "real time" : `${slowdown}× slower`;
+    this.endReplay = play({
+      end: this.seconds,
+      slowdown,
+      onTick: (seconds) => {
+        for (const { lane, at } of players) {
+          const moment = at(seconds);
+          if (moment.count === lane.run.times.length) {
+            lane.showFinished();
+          } else {
+            lane.show(moment);
+            lane.showState(format.count(moment.count, "token"), "waiting");
+          }
+        }
+        setText($("#race-clock"), `Replay, ${pace}: ${format.duration(seconds * 1000)}`);
+        this.chart.refresh();
+      },
+      onEnd: () => {
+        for (const { lane } of players) lane.showFinished();
+        setText($("#race-clock"), "");
+        this.chart.refresh();
+        onEnd();
+      },
+    });
+  }
+
+  #figure() {
+    const line = ({ name, colour, run, count }) => {
+      const indices = sample(count);
+      return { name, colour, x: indices.map((index) => run.times[index]), y: indices.map((index) => index + 1) };
+    };
+    return {
+      lines: this.lanes.filter((lane) => lane.count).map(line),
+      seconds: this.seconds || 1,
+      top: Math.max(0, ...this.lanes.map((lane) => lane.run.times.length)) || 256,
+      unit: "tokens",
+    };
+  }
+}

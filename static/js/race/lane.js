@@ -1,0 +1,50 @@
+// One lane's column.
+
+import { AnswerView } from "../answer.js";
+import { element, followEnd, setText } from "../dom.js";
+import * as format from "../format.js";
+import { emptyTimeline, meanRate } from "../timeline.js";
+
+const HUES = 6;
+
+export class LaneView {
+  run = emptyTimeline();
+  count = 0; // Tokens on show, which in a replay are fewer than the run's.
+  #answer = new AnswerView();
+  #rate = element("strong");
+  #state = element("p", { className: "state" });
+
+  constructor({ name }, index) {
+    this.name = name;
+    this.colour = `lane-${index % HUES}`;
+    const body = element("div", { className: "lane-text", tabIndex: 0 }, this.#answer.node);
+    const header = element("header", {}, element("h2", {}, this.swatch(), name), this.#rate);
+    this.node = element("section", { className: "lane card", ariaLabel: name }, header, this.#state, body);
+    followEnd(body, this.#answer.node);
+  }
+
+  swatch() {
+    const swatch = element("span", { className: "swatch" });
+    swatch.style.background = `var(--${this.colour})`;
+    return swatch;
+  }
+
+  showState(message, kind = "plain") {
+    setText(this.#state, message);
+    this.#state.dataset.kind = kind;
+  }
+
+  show({ text, count } = { text: this.run.text, count: this.run.times.length }) {
+    this.count = count;
+    this.#answer.set(text);
+    const rate = (count === this.run.times.length && this.run.tokens_per_second) || meanRate(this.run.times, count);
+    setText(this.#rate, rate ? `${format.rate(rate)} tokens/s` : "");
+  }
+
+  showFinished() {
+    const { times, setup_seconds: setup } = this.run;
+    const took = `${format.count(times.length, "token")} in ${format.duration(times.at(-1) * 1000)}`;
+    this.show();
+    this.showState(`${took} · set-up ${format.duration(setup * 1000)}, not timed`);
+  }
+}

@@ -1,0 +1,128 @@
+// The race's controls. #race's data-state says which of them show.
+
+import { $, download, element, notify, onClick, oncePerFrame, onEnter, setText } from "../dom.js";
+import * as format from "../format.js";
+import { json, stream } from "../server.js";
+import { engine, loaded, onReady, poll } from "../status.js";
+import { emptyTimeline, extend } from "../timeline.js";
+import { Board } from "./board.js";
+import { showStandings } from "./standings.js";
+
+const WATCHABLE_SECONDS = 1.5;
+
+let board;
+let stopper = null;
+let outcome = null; // { race, csv } of the race on show.
+let recording = null;
+
+const setState = (state) => ($("#race").dataset.state = state);
+const tell = (message, options) => notify($("#race-notice"), message, options);
+
+export function startRace() {
+  board = new Board();
+  setState("empty");
+  onEnter($("#race-prompt textarea"), run);
+  onClick("#race-start", run);
+  onClick("#race-stop", () => (stopper ? stopper.abort() : board.endReplay()));
+  onClick("#race-recording", showRecording);
+  onClick("#race-replay", () => replay(1));
+  onClick("#race-slow", () => replay(10));
+  onClick("#race-json", () => download("race.json", JSON.stringify(outcome.race), "application/json"));
+  onClick("#race-csv", () => download("race.csv", outcome.csv, "text/csv"));
+  onReady(() => {
+    if ($("#race").dataset.state === "empty") lineUp(engine.race);
+    offerRecording();
+  });
+  offerRecording();
+}
+
+async function offerRecording() {
+  recording ??= await json("recording").catch(() => null);
+  if (!recording) return;
+  setText($("#race-recording"), `Watch a recording: ${recording.race.device}`);
+  $("#race").classList.add("has-recording");
+}
+
+function label(tag, text) {
+  $("#race-label").replaceChildren(element("span", { className: `tag ${tag.toLowerCase()}` }, tag), text);
+}
+
+function lineUp({ lanes, absent }) {
+  board.lineUp(lanes);
+  label("Live", `${engine.model} on ${engine.device}. ${absent.length ? `Not racing here: ${absent.join("; ")}.` : ""}`);
+}
+
+async function run() {
+  if (stopper) return;
+  const prompt = $("#race-prompt textarea").value;
+  if (!prompt.trim()) return tell("Type a prompt for the lanes to answer.");
+  const value = (name) => $(`#race-${name} input`).valueAsNumber;
+  const body = { prompt, max_tokens: value("tokens"), temperature: value("temperature"), seed: value("seed") };
+  const { signal } = (stopper = new AbortController());
+  board.endReplay();
+  tell(null);
+  setState("running");
+  $("#race-stop").focus();
+  try {
+    await loaded(signal);
+    await stream("race", body, signal, handle);
+    finish();
+  } catch (error) {
+    if (!outcome) for (const lane of board.lanes) if (!lane.run.name && !lane.failed) lane.showState("Did not finish");
+    tell(signal.aborted ? "The race was stopped." : error.message, { kind: signal.aborted ? "info" : "error" });
+    setState(outcome ? "done" : "stopped");
+    $("#race-start").focus();
+    if (error.gone) poll();
+  } finally {
+    stopper = null;
+  }
+}
+
+const paint = oncePerFrame(() => {
+  if (!stopper) return;
+  for (const lane of board.lanes) lane.show();
+  board.chart.refresh();
+});
+
+function handle({ type, lane: index, ...event }) {
+  const lane = board.lanes[index];
+  if (type === "lineup") {
+    outcome = null;
+    lineUp(event);
+  } else if (type === "stage") {
+    const stage = format.stage(event.stage, event.done, event.total);
+    lane.showState(event.stage === "Running" ? stage : `${stage} (not timed)`, "waiting");
+  } else if (type === "tokens") {
+    extend(lane.run, event);
+  } else if (type === "finished") {
+    lane.run = event.run;
+    lane.showFinished();
+  } else if (type === "failed") {
+    Object.assign(lane, { run: emptyTimeline(), failed: true });
+    lane.show();
+    lane.showState(event.message, "error");
+  } else if (type === "result") {
+    outcome = event;
+  }
+  paint();
+  return type === "result";
+}
+
+function showRecording() {
+  const { race } = (outcome = recording);
+  tell(null);
+  board.lineUp(race.lanes);
+  board.lanes.forEach((lane, index) => (lane.run = race.lanes[index]));
+  label("Recording", `${race.model} (${race.weights}) on ${race.device}, recorded on ${race.date}. Prompt: “${race.prompt}”`);
+  finish();
+}
+
+function finish() {
+  showStandings(board.finishers, outcome.race.standings);
+  replay(board.seconds < WATCHABLE_SECONDS ? 10 : 1);
+}
+
+function replay(slowdown) {
+  board.replay(slowdown, () => setState("done"));
+  setState("replaying");
+}

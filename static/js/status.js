@@ -1,0 +1,62 @@
+// What the server is doing, and the header that shows it.
+
+import { $, element, fillList, notify, setText } from "./dom.js";
+import * as format from "./format.js";
+import { json } from "./server.js";
+
+const LABELS = { loading: "Loading", ready: "Ready", failed: "Failed", gone: "Offline" };
+const POLL_MS = { loading: 300, ready: 5000, failed: 2000, gone: 1000 };
+
+const changes = new EventTarget();
+let current = { state: "loading" };
+let timer;
+
+/** The engine's description, as last seen. */
+export let engine = null;
+
+/** Calls `listener` now if the engine is ready, and whenever it becomes so. */
+export function onReady(listener) {
+  changes.addEventListener("ready", () => listener(engine));
+  if (current.state === "ready") listener(engine);
+}
+
+/** Waits while the model loads, unless `signal` aborts first. */
+export async function loaded(signal) {
+  while (current.state === "loading" && !signal.aborted) await new Promise((resolve) => setTimeout(resolve, 50));
+}
+
+export async function poll() {
+  const next = await json("status").catch((error) => {
+    // A server that has failed exits, and its reason is worth more than the news that it has gone.
+    if (current.state === "failed") return current;
+    return { state: "gone", message: error.gone === false ? error.message : null };
+  });
+  clearTimeout(timer);
+  timer = setTimeout(poll, POLL_MS[next.state]);
+  if (JSON.stringify(next) === JSON.stringify(current)) return;
+  if (next.state === "ready") engine = next;
+  current = next;
+  show();
+  if (next.state === "ready") changes.dispatchEvent(new Event("ready"));
+}
+
+function show() {
+  const { state, message, progress } = current;
+  $("#status").dataset.state = state;
+  setText($("#status"), LABELS[state]);
+  const banner = $("#banner");
+  if (state === "loading") {
+    const [, done, total] = progress;
+    const bar = element("progress", total > 1 ? { value: done, max: total } : {});
+    notify(banner, `Getting the model ready: ${format.stage(...progress)}`, { kind: "info", extra: bar });
+  } else if (state === "gone") {
+    notify(banner, message ?? "The server has gone. Your conversation is kept, and the page will reconnect by itself.");
+  } else {
+    notify(banner, state === "failed" && `The model can't run: ${message}`);
+  }
+  if (state !== "ready") return;
+  const { model, device, backend, weights, note } = engine;
+  fillList($("#facts"), Object.entries({ Model: model, Device: device, Backend: backend, Weights: weights }));
+  setText($("#note"), note ?? "");
+  $("#facts").children[2].lastChild.title = note ?? backend;
+}

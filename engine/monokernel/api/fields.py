@@ -10,20 +10,24 @@ Items = Annotated[list[T], FailFast()]  # A million bad items cost one error, no
 
 
 class Options(BaseModel):
-    """A null counts as absent, and an unknown option is refused."""
+    """A null counts as absent, 3.0 is a whole number, and an unknown option is refused."""
 
     model_config = ConfigDict(strict=True, frozen=True, allow_inf_nan=False, extra="forbid")
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_nulls(cls, value: Any) -> Any:
+    def _tidy(cls, value: Any) -> Any:
         if not isinstance(value, dict):
             return value
-        given = {key: item for key, item in value.items() if item is not None}
+        given = {key: _whole_if_possible(item) for key, item in value.items() if item is not None}
         known = cls.model_fields
         # One unknown key is enough: pydantic would build an error for each of a million.
         unknown = next((key for key in given if key not in known), None)
         return {key: item for key, item in given.items() if key in known or key == unknown}
+
+
+def _whole_if_possible(value: object) -> object:
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def only(*harmless: object, because: str) -> AfterValidator:

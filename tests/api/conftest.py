@@ -1,0 +1,46 @@
+import pytest
+
+from monokernel.server.state import EngineState
+from tests.server.live import running
+from tests.support.scripted import ScriptedBackend, scripted_engine
+
+
+@pytest.fixture(scope="module")
+def state():
+    return EngineState()
+
+
+@pytest.fixture(scope="module")
+def client(state):
+    with running(state) as client:
+        yield client
+        state.engine = None  # Or the server would close an engine that other tests share.
+
+
+@pytest.fixture
+def script(state):
+    """Puts a scripted engine behind the server, and returns its backend."""
+    engines = []
+
+    def install(answer="Hello!", *, rate=None, batch=1, context=8192, **engine_options):
+        backend = ScriptedBackend(answer, rate=rate, batch=batch, context=context)
+        state.engine = scripted_engine(backend, **engine_options)
+        engines.append(state.engine)
+        return backend
+
+    yield install
+    for engine in engines:
+        engine.close()
+
+
+@pytest.fixture(scope="module")
+def sdk(client):
+    """The official client. It does not check replies against its own types, so tests do."""
+    openai = pytest.importorskip("openai")
+    with openai.OpenAI(
+        base_url=str(client.base_url.join("/v1")),
+        api_key="unused",
+        max_retries=0,
+        http_client=openai.DefaultHttpxClient(trust_env=False),
+    ) as sdk:
+        yield sdk

@@ -47,13 +47,16 @@ def attend(queries: Tensor, new: Tensor, cache: Tensor, start: int, window: int)
     keys, values = cache[:, None, :, first:end]
     if cache.is_cuda and cache.element_size() == 2 and torch.backends.cuda.is_flash_attention_available():
         return _flash(queries[None], keys, values, window)
+    if count == 1:  # The queries that share a KV head go in as one block, which the CPU multiplies far faster.
+        grouped = queries.reshape(1, keys.shape[1], -1, queries.shape[-1])
+        return F.scaled_dot_product_attention(grouped, keys, values).reshape(1, len(queries), -1)
     slides = 0 < window < end - first
     mask = None
-    if slides or (count > 1 and start > 0):
+    if slides or start > 0:
         own = torch.arange(start, end, device=cache.device)
         behind = own[:, None] - torch.arange(first, end, device=cache.device)
         mask = (behind >= 0) & (behind < (window or end))
-    causal = mask is None and count > 1
+    causal = mask is None
     mixed = F.scaled_dot_product_attention(queries[None], keys, values, mask, is_causal=causal, enable_gqa=True)
     return mixed[0].transpose(0, 1)
 

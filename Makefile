@@ -1,0 +1,56 @@
+# `make run` and `make test` first make the environment in .venv. ARGS goes to the command:
+#   make run ARGS="--model Qwen/Qwen3-0.6B"        make test ARGS="-m gpu"
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip --disable-pip-version-check
+
+# The newest CUDA major version that the NVIDIA driver supports; empty without a GPU.
+DRIVER_CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Z ]* Version: *\([0-9][0-9]*\).*/\1/p' | head -n 1)
+# torch's default build needs a CUDA 13 driver.
+TORCH_CUDA12_INDEX ?= https://download.pytorch.org/whl/cu126
+TORCH := $(shell grep '^torch==' requirements.txt)
+CUPY_VERSION := $(shell sed -n 's/^cupy[^=]*==\([0-9.]*\).*/\1/p' requirements.txt)
+
+INSTALLED := .venv/installed-for-cuda-$(or $(DRIVER_CUDA),none)
+DEV_INSTALLED := .venv/installed-dev
+
+.PHONY: run test lint install
+
+run: $(INSTALLED)
+	$(BIN)/python app.py $(ARGS)
+
+test: $(DEV_INSTALLED)
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(DEV_INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
+	$(BIN)/mypy
+
+install: $(DEV_INSTALLED)
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "monokernel needs Python 3.11 or newer: set PYTHON to one.")'
+	$(PYTHON) -m venv .venv
+
+$(INSTALLED): requirements.txt pyproject.toml | $(BIN)/pip
+ifeq ($(DRIVER_CUDA),12)
+	$(PIP) install '$(TORCH)+$(notdir $(TORCH_CUDA12_INDEX))' --index-url $(TORCH_CUDA12_INDEX)
+endif
+	grep -v '^cupy' requirements.txt > .venv/requirements.txt
+	$(PIP) install -r .venv/requirements.txt --editable .
+ifneq ($(DRIVER_CUDA),)
+	@# CuPy borrows torch's CUDA libraries, so it follows torch's major version. Two CuPys can't share an environment.
+	major=$$($(BIN)/python -c 'import torch; print((torch.version.cuda or "").partition(".")[0])') && \
+	if [ -n "$$major" ]; then \
+		$(PIP) uninstall --quiet --quiet --yes cupy-cuda12x cupy-cuda13x && \
+		$(PIP) install cupy-cuda$${major}x==$(CUPY_VERSION); \
+	fi
+	-$(BIN)/monokernel doctor
+endif
+	touch $@
+
+$(DEV_INSTALLED): requirements-dev.txt $(INSTALLED)
+	$(PIP) install -r requirements-dev.txt
+	touch $@

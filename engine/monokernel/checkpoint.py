@@ -74,7 +74,7 @@ class Checkpoint:
         pieces = [self._tensors[name] for name in names]
         rows = [piece.shape[0] for piece in pieces]
         stacked = torch.empty((sum(rows), *pieces[0].shape[1:]), device=device, dtype=dtype)
-        for target, piece in zip(stacked.split(rows), pieces, strict=True):
+        for target, piece in zip(torch.split(stacked, rows), pieces, strict=True):
             target.copy_(piece.read())
         return stacked
 

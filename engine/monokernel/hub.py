@@ -101,9 +101,9 @@ class _HubSource(Source):
 
 def _reporter(report: Callable[[int], None]) -> Any:
     """The Hub client reports bytes only to a tqdm class: this one draws nowhere, and passes the count on."""
-    from tqdm import tqdm
+    from tqdm import tqdm  # type: ignore[import-untyped, unused-ignore]
 
-    class Reporter(tqdm):  # type: ignore[misc]
+    class Reporter(tqdm):  # type: ignore[misc, unused-ignore]
         def __init__(self, *args: Any, **options: Any) -> None:
             super().__init__(*args, **{**options, "file": io.StringIO(), "disable": False})
 

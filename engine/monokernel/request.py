@@ -79,13 +79,21 @@ class Request:
             value = getattr(self, name)
             if value is None and self.__dataclass_fields__[name].default is None:
                 continue
-            fits = isinstance(value, (int, kind)) and not isinstance(value, bool) and low <= value <= high
+            fits = _is_number(value, kind) and low <= value <= high
             span = f"of {low} or more" if high == 2**63 else f"from {low} to {high}"
             self._need(name, fits, f"a {'whole ' if kind is int else ''}number {span}")
 
     def _need(self, name: str, holds: bool, wanted: str) -> None:
         if not holds:
-            raise RequestError(f"{name} is {reprlib.repr(getattr(self, name))}; use {wanted}", name)
+            try:
+                found = reprlib.repr(getattr(self, name))
+            except ValueError:  # Python won't print an integer of thousands of digits.
+                found = "far too large"
+            raise RequestError(f"{name} is {found}; use {wanted}", name)
+
+
+def _is_number(value: object, kind: type) -> bool:
+    return isinstance(value, (int, kind)) and not isinstance(value, bool)
 
 
 def _list_of(value: object, kind: type) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple, cast
 
-from ..errors import ContextLengthError, RequestError
+from ..errors import ContextLengthError, ModelError, RequestError
 from ..files import Config
 from ..request import Message, Request
 from .answer import AnswerText
@@ -58,6 +58,11 @@ def too_long(context: int, tokens: int, exact: bool = True) -> ContextLengthErro
 
 class Codec:
     def __init__(self, folder: Path) -> None:
+        if not (folder / "tokenizer.json").exists():
+            raise ModelError(
+                f"{folder} has no tokenizer.json; download it, or convert an older tokenizer with transformers: "
+                "AutoTokenizer.from_pretrained(folder).save_pretrained(folder)"
+            )
         self.tokenizer = tokenizer = Tokenizer(folder / "tokenizer.json", structural=_SHOWN)
         config = Config.read(folder / "tokenizer_config.json", optional=True)
         self._templates = read_templates(folder, config)

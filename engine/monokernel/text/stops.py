@@ -7,7 +7,7 @@ from collections.abc import Iterable
 class StopMatcher:
     """The text ends before the stop string that completes first; of several that complete together, the longest.
 
-    Libraries for this search whole texts. A stream also needs to know how much to hold back, which is the state's depth.
+    Libraries for this search whole texts. A stream must also know how much to hold back: the state's depth.
     """
 
     def __init__(self, stops: Iterable[str]) -> None:

@@ -1,0 +1,49 @@
+"""A stand-in for the Hugging Face Hub on loopback, which serves folders to the real client."""
+
+import hashlib
+import json
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
+
+COMMIT = "c" * 40
+
+
+class FakeHub(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.models = {}  # "owner/name" -> folder
+        self.forbidden = set()  # File names.
+        self.downloads = []
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        owner, name, *rest = urlsplit(self.path).path.removeprefix("/api/models").strip("/").split("/")
+        folder, file = self.server.models.get(f"{owner}/{name}"), "/".join(rest[2:])
+        if folder is None:
+            self._send(404, b"{}", {"X-Error-Code": "GatedRepo" if name == "gated" else "RepoNotFound"})
+        elif self.path.startswith("/api/"):
+            paths = [path for path in folder.rglob("*") if path.is_file()]
+            files = [{"rfilename": str(path.relative_to(folder)), "size": path.stat().st_size} for path in paths]
+            self._send(200, json.dumps({"id": f"{owner}/{name}", "sha": COMMIT, "siblings": files}).encode(), {})
+        elif file in self.server.forbidden:
+            self._send(403, b"{}", {"X-Error-Code": "GatedRepo"})
+        else:
+            data = (folder / file).read_bytes()
+            if self.command == "GET":
+                self.server.downloads.append(file)
+            self._send(200, data, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha256(data).hexdigest()})
+
+    do_HEAD = do_GET
+
+    def _send(self, status, body, headers):
+        self.send_response(status)
+        for name, value in {**headers, "Content-Length": len(body)}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *args):
+        pass

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 Emit = Callable[[dict[str, Any]], None]
 
-PROMPT = "Write a Python function that sorts a list with merge sort, then explain how it works."
+PROMPT = "Write a Python function that does a binary search on a sorted list."
 MAX_TOKENS = 256
 CPU_WARM_UP_TOKENS = 8
 

@@ -116,12 +116,11 @@ def _race() -> None:
     with gr.Column(elem_id="race"):
         with gr.Row(elem_id="race-form"):
             gr.Textbox(PROMPT, label="Prompt", max_lines=6, interactive=True, elem_id="race-prompt")
-            for label, value, step, name in (
-                ("Tokens", MAX_TOKENS, 1, "tokens"),
-                ("Temperature", 0, 0.1, "temperature"),
-                ("Seed", 0, 1, "seed"),
-            ):
-                gr.Number(value, label=label, step=step, interactive=True, elem_id=f"race-{name}")
+            gr.Number(MAX_TOKENS, label="Tokens", minimum=2, interactive=True, elem_id="race-tokens")
+            gr.Number(
+                0, label="Temperature", minimum=0, maximum=2, step=0.01, interactive=True, elem_id="race-temperature"
+            )
+            gr.Number(0, label="Seed", minimum=0, interactive=True, elem_id="race-seed")
         with gr.Row(elem_id="race-actions"):
             gr.Button("Start the race", variant="primary", size="md", elem_id="race-start")
             for label, name in (

@@ -21,7 +21,7 @@ _SCRIPT = Path(__file__).with_name("markup.py")
 
 class Renderer:
     def __init__(self, limit_seconds: float = 10.0) -> None:
-        self._limit_seconds = limit_seconds
+        self.limit_seconds = limit_seconds
         self._thread = ThreadPoolExecutor(1, "markdown")
         self._process: subprocess.Popen[bytes] | None = None
 
@@ -38,7 +38,7 @@ class Renderer:
             self._end = weakref.finalize(self, _end, self._process)
         assert self._process.stdin
         assert self._process.stdout
-        watchdog = Timer(self._limit_seconds, self._process.kill)
+        watchdog = Timer(self.limit_seconds, self._process.kill)
         watchdog.start()
         reply = b""
         with suppress(OSError):

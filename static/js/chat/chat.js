@@ -56,7 +56,12 @@ export function startChat() {
     tell(`The saved conversation can't be restored: ${error.message}.`);
   }
   speed.show(thread.turns.at(-1));
-  if (matchMedia("(pointer: fine)").matches) field.focus({ preventScroll: true });
+  focusField();
+}
+
+// Not on a touch screen, where its keyboard would cover the answer.
+function focusField() {
+  if (!matchMedia("(pointer: coarse)").matches) field.focus({ preventScroll: true });
 }
 
 function save() {
@@ -77,7 +82,7 @@ function sendTyped() {
 
 /** Asks after the last turn, or in place of the turn `replaced` and those that follow it. */
 function send(prompt, replaced = null) {
-  if (running) return;
+  if (running) return false;
   replaying?.end();
   tell(null);
   const previous = thread.views;
@@ -85,6 +90,7 @@ function send(prompt, replaced = null) {
   thread.show([...previous.slice(0, replaced ? previous.indexOf(replaced) : undefined), view]);
   running = { stopper: new AbortController(), view, previous };
   running.ended = answer(running, replaced);
+  return true;
 }
 
 async function answer({ stopper, view, previous }, replaced) {
@@ -122,6 +128,7 @@ function setBusy(busy) {
   $("#conversation").ariaBusy = busy;
   // Send and Stop take each other's place, and a control that goes away would drop the keyboard's focus.
   if (focused === $("#send") || focused === $("#stop")) $(busy ? "#stop" : "#send").focus();
+  else if (busy && focused === document.body) focusField();
 }
 
 function replay(view) {
@@ -178,7 +185,7 @@ async function replaceAll(turns, system, message) {
   const [previous, previousSystem] = [thread.views, settings.systemPrompt()];
   swap(thread.finished(turns), system);
   if (previous.length) offerUndo(message, previous, previousSystem);
-  field.focus({ preventScroll: true });
+  focusField();
 }
 
 function exportFile() {

@@ -29,7 +29,7 @@ export class TurnView {
   #replay = button("Replay slowly", () => this.#actions.replay(this), "quiet replay idle-only");
   node = element("article", { className: "turn" }, this.#question, this.#answer.node, this.#state, this.#footer);
 
-  /** `actions` has resend(view, prompt), replay(view) and snippets(view). */
+  /** `actions` has resend(view, prompt), which says whether it did, replay(view) and snippets(view). */
   constructor(turn, actions) {
     this.turn = turn;
     this.#actions = actions;
@@ -100,11 +100,13 @@ export class TurnView {
   edit(text = this.turn.prompt) {
     const rows = Math.min(text.split("\n").length + 1, 12);
     const field = element("textarea", { value: text, rows, ariaLabel: "Edit your message" });
-    const resend = () => field.value.trim() && this.#actions.resend(this, field.value);
+    const resend = () => {
+      if (field.value.trim() && this.#actions.resend(this, field.value)) this.#showQuestion();
+    };
     const cancel = () => this.#showQuestion().focus();
     onEnter(field, resend);
     field.addEventListener("keydown", ({ key }) => key === "Escape" && cancel());
-    const actions = element("div", { className: "actions" }, button("Cancel", cancel), button("Resend", resend, "solid"));
+    const actions = element("div", { className: "actions" }, button("Cancel", cancel), button("Resend", resend, "solid idle-only"));
     this.#question.replaceChildren(element("div", { className: "editor" }, field, actions));
     field.focus();
   }

@@ -56,6 +56,8 @@ async function run() {
   if (stopper) return;
   const prompt = $("#race-prompt textarea").value;
   if (!prompt.trim()) return tell("Type a prompt for the lanes to answer.");
+  const invalid = [...$("#race-form").querySelectorAll("input")].find((input) => !input.value || !input.checkValidity());
+  if (invalid) return tell(`${invalid.ariaLabel}: ${invalid.validationMessage || "Enter a number."}`);
   const value = (name) => $(`#race-${name} input`).valueAsNumber;
   const body = { prompt, max_tokens: value("tokens"), temperature: value("temperature"), seed: value("seed") };
   const { signal } = (stopper = new AbortController());

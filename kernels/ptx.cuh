@@ -11,7 +11,14 @@ extern __shared__ __align__(128) char dynamic_shared[];
 namespace ptx {
 
 // Where a thread is.
-DEVICE int thread() { return threadIdx.x; }
+DEVICE int thread() {
+  if constexpr (kHoistAddresses) return threadIdx.x;
+  // Volatile, so that addresses made from it are worked out in each stage and not held in registers throughout.
+  u32 index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  __builtin_assume(index < 1024);
+  return index;
+}
 // For whole warps. The shuffle proves to the compiler that the lanes agree, so it branches on the result, and
 // computes with it, with no reconvergence code and in uniform registers.
 DEVICE int uniform_warp() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }

@@ -127,3 +127,12 @@ def test_too_little_memory_is_refused_before_loading(layers, fix):
     spec = replace(SPEC, layers=layers, windows=(0,) * layers)
     with pytest.raises(BackendError, match=f"not enough GPU memory.*{fix}"):
         Rig(spec, TwinRuntime(memory_bytes=700 << 20), context=1 << 20)
+
+
+def test_a_profile_accounts_for_the_whole_token(rig):
+    profile = rig.backend.profile(40)
+    stages = profile.by_stage()
+    assert profile.duration.shape == (rig.backend.plan.blocks, len(stages)) == (len(profile.start), 7)
+    assert (profile.duration >= profile.hand_off + profile.weights).all()
+    assert profile.hand_off[:, 2:].min() > 0
+    assert sum(stage.elapsed for stage in stages) == pytest.approx((profile.start + profile.duration).max())

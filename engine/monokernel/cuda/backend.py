@@ -14,16 +14,19 @@ from ..eager.cache import MAX_SLOTS, PrefixCache
 from ..eager.model import cache_shape, rope_table
 from ..eager.sampling import logprobs
 from ..errors import BackendError
+from ..request import Sampling
 from ..weights import Weights
 from .arguments import IN_PROMPT
 from .decoder import CLOCK_WRAP_NS, MOST_STEPS, Decoder, Steps
 from .packing import PackedModel
 from .plan import Plan, Tuning
 from .prefill import Prefill
+from .profile import Profile
 from .runtime import CudaRuntime, Runtime
 
 _FED_TOKENS = 4  # The kernel takes this many prompt tokens faster than a prefill would start.
 _LOGPROB_STEPS = 32  # Log-probabilities come from logits that a short launch leaves behind.
+_PROFILE_STEPS = 8  # The last is traced, once the ring and the caches have settled.
 _SPARE_BYTES = 600 << 20  # For prefill's activations and the libraries' workspaces.
 
 
@@ -48,13 +51,22 @@ class KernelBackend:
         self._rope = rope_table(plan.spec, context, runtime.device)
         progress("Compiling the kernel", 0, 1)
         self.decoder = Decoder(self._model, plan, self._rope, runtime)
+        self._traced: Decoder | None = None
         progress("Compiling the kernel", 1, 1)
         self.prefill = Prefill(self._model, self._rope, progress)
         self.cache = PrefixCache(plan.spec, context, conversations, runtime.device, self._model.dtype)
 
-    def variant(self, plan: Plan) -> Decoder:
-        """Another build of the kernel over the same weights. `plan` must have as many blocks."""
-        return Decoder(self._model, plan, self._rope, self.runtime)
+    def profile(self, context: int) -> Profile:
+        """Traces one greedy token after about `context` positions. Nothing else may be decoding."""
+        self._traced = self._traced or Decoder(self._model, replace(self.plan, traced=True), self._rope, self.runtime)
+        count = min(_PROFILE_STEPS, self.context)
+        job = Job([0], count, Sampling(), self.plan.spec.vocab)
+        cache, _ = self.cache.claim(job.prompt, False)  # Whatever it holds takes as long to read.
+        first = max(0, min(context, self.context) - count)
+        for _ in self._traced.run(job, Steps(job.prompt, first, count, cache)):
+            pass
+        self.cache.commit([])
+        return self._traced.last_profile()
 
     def decode(self, job: Job) -> Generator[Tokens, None, None]:
         cache, cached = self.cache.claim(job.prompt, job.prefix_cache)

@@ -12,6 +12,7 @@ from ..errors import BackendError, DeviceLostError
 from .arguments import FAULT_WEIGHTS, MOST_EOS, NO_TOKEN, Launch
 from .packing import PackedModel
 from .plan import TOKEN_BITS, Plan
+from .profile import Profile
 from .runtime import Runtime
 from .source import decode_program
 
@@ -47,9 +48,13 @@ class Decoder:
         self._records = runtime.host_memory(MOST_STEPS + 1, torch.int64).numpy().view("uint64")  # The last stays 0.
         self._flags = runtime.host_memory(2, torch.int64).numpy()  # Stop, and fault.
         self.budget_ns = _BUDGET_WITH_WATCHDOG_NS if plan.gpu.watchdog else _BUDGET_NS
-        self.trace = (
-            torch.zeros(plan.blocks, plan.trace_marks, 4, dtype=torch.int32, device=device) if plan.traced else None
+        self._trace = torch.zeros(
+            plan.blocks, plan.trace_marks if plan.traced else 0, 4, dtype=torch.int32, device=device
         )
+
+    def last_profile(self) -> Profile:
+        """Of a traced build's latest step."""
+        return Profile.from_trace(self._trace)
 
     def run(self, job: Job, steps: Steps) -> Generator[list[tuple[int, int]], None, None]:
         """Yields each step's (token, the GPU's nanoseconds) as they come. The kernel has ended when this does.
@@ -104,7 +109,7 @@ class Decoder:
             "inputs": self._inputs,
             "seen": steps.seen,
             "logits": steps.logits,
-            "trace": self.trace,
+            "trace": self._trace,
         }
         self._kernel(
             Launch(

@@ -28,6 +28,7 @@ class Tuning:
     wide_from: int = 2048  # Beyond this many positions, attention takes every block.
     tiles_ahead: int = 3  # Tiles that a warp prefetches into L2.
     most_polls: int = 1 << 24  # Some seconds.
+    hoist_addresses: bool = False
     hints: int = 0
     slack: int = 0
     scout: int = 0

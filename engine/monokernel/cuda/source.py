@@ -68,7 +68,13 @@ def repack_program(plan: Plan) -> Program:
 def _layout(plan: Plan) -> dict[str, float]:
     shape = {name: getattr(plan.spec, name) for name in ("layers", "heads", "kv_heads", "head_dim", "vocab")}
     padded = {"hidden": plan.hidden, "intermediate": plan.intermediate}
-    return {**shape, **padded, "blocks": plan.blocks, "stream_alignment": STREAM_ALIGNMENT}
+    return {
+        **shape,
+        **padded,
+        "blocks": plan.blocks,
+        "stream_alignment": STREAM_ALIGNMENT,
+        "hoist_addresses": plan.tuning.hoist_addresses,
+    }
 
 
 def _render(name: str, constants: dict[str, float], declarations: list[str], struct: type[ctypes.Structure]) -> str:

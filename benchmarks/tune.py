@@ -1,0 +1,83 @@
+"""Times variants of the kernel side by side on one card, by the GPU's clock, with random weights.
+
+    python benchmarks/tune.py qwen2.5-coder-1.5b "" in_flight=3 slot_bytes=8192,in_flight=5 traced=1 sms=66
+
+A variant sets fields of monokernel.cuda.plan.Tuning, or of Gpu (to pose as a smaller card), or `traced`, which
+also prints the time of each stage. "" is the default.
+"""
+
+import argparse
+import ast
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import torch
+
+from monokernel.backend import Job
+from monokernel.cuda.decoder import Decoder, Steps
+from monokernel.cuda.packing import PackedModel
+from monokernel.cuda.plan import Plan, Tuning
+from monokernel.cuda.runtime import CudaRuntime
+from monokernel.cuda.source import decode_program
+from monokernel.eager.model import cache_shape, rope_table
+from monokernel.request import Sampling
+from monokernel.shapes import SHAPES
+from monokernel.weights import RandomWeights
+
+
+def plan_for(spec, gpu, variant):
+    call = ast.parse(f"variant({variant})", mode="eval").body
+    settings = {keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords}
+    card = {name: settings.pop(name) for name in vars(gpu) if name in settings}
+    traced = bool(settings.pop("traced", False))
+    return Plan(spec, replace(gpu, **card), Tuning(**settings), traced)
+
+
+def time_steps(decoder, job, steps):
+    """Microseconds a token, and a checksum of the tokens: equal between variants that round alike."""
+    records = [record for batch in decoder.run(job, steps) for record in batch]
+    checksum = zlib.crc32(str([token for token, _ in records]).encode())
+    return (records[-1][1] - records[0][1]) / (len(records) - 1) / 1e3, checksum
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("shape", choices=SHAPES)
+    parser.add_argument("variants", nargs="+")
+    parser.add_argument("--positions", default="384", help="comma-separated lengths of context")
+    parser.add_argument("--steps", type=int, default=64)
+    options = parser.parse_args()
+    spec, runtime = SHAPES[options.shape], CudaRuntime()
+    positions = [int(position) for position in options.positions.split(",")]
+    plans = [plan_for(spec, runtime.gpu, variant) for variant in options.variants]
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(runtime.compile, map(decode_program, plans)))
+
+    context, models = max(positions) + options.steps, {}
+    rope = rope_table(spec, context, runtime.device)
+    cache = torch.randn(cache_shape(spec, context), device=runtime.device, dtype=torch.bfloat16)
+    job = Job([1], options.steps, Sampling(), spec.vocab)
+    print(f"{options.shape} on {runtime.gpu.name}: microseconds a token after {options.positions} positions")
+    for variant, plan in zip(options.variants, plans, strict=True):
+        if plan.blocks not in models:
+            models[plan.blocks] = PackedModel(RandomWeights(spec), plan, runtime, lambda *_: None)
+        decoder, cells, stages = Decoder(models[plan.blocks], plan, rope, runtime), [], []
+        for position in positions:
+            steps = Steps([1], position, options.steps, cache.clone())
+            times, checksums = zip(*(time_steps(decoder, job, steps) for _ in range(3)), strict=True)
+            cells.append(
+                f"{sorted(times)[1]:7.1f} " + (f"#{checksums[0] % 256:02x}" if len(set(checksums)) == 1 else "RACE")
+            )
+            if plan.traced:
+                stages.append(decoder.last_profile().by_stage())
+        print(*cells, variant or "default", flush=True)
+        for row in stages:
+            print(
+                "  elapsed(hand-off/weights/work):",
+                *(f"{s.name[:4]} {s.elapsed:.0f}({s.hand_off:.0f}/{s.weights:.0f}/{s.working:.0f})" for s in row),
+            )
+
+
+if __name__ == "__main__":
+    main()

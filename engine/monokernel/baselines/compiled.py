@@ -31,7 +31,8 @@ class CompiledBackend:
 
     name = "compiled"
 
-    @torch.inference_mode()
+    # Not inference_mode: the first capture makes tensors that every later capture in the process writes to.
+    @torch.no_grad()
     def __init__(self, weights: Weights, context: int, device: torch.device, progress: Progress | None = None) -> None:
         self.context = context
         self.device = device_name(device)
@@ -97,11 +98,11 @@ class CompiledBackend:
     def _bucket(self, positions: int) -> int:
         return next(length for length in self._step.lengths if length >= positions)
 
-    @torch.inference_mode()
+    @torch.no_grad()
     def _run(self, length: int, mode: Mode) -> Tensor:
         return self._steps[length, mode]()
 
-    @torch.inference_mode()
+    @torch.no_grad()
     def _prefill(self, job: Job) -> None:
         """All of the prompt but its last token, which the first step reads."""
         self._step.sampler.start(job)

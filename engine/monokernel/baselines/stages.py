@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..eager.model import rms_norm
@@ -56,38 +55,37 @@ def rotate_and_store(
 ) -> Tensor:
     """Write this position's key and value into a layer's cache, and return the queries [kv head, group, channel]."""
     _, kv_heads, _, head_dim = cache.shape
-    heads = qkv.view(-1, head_dim)
-    queries, keys, values = heads.split([len(heads) - 2 * kv_heads, kv_heads, kv_heads])
+    # Queries, keys and values go through one expression, which makes one kernel of them.
+    x = heads = qkv.view(-1, head_dim)
+    row, first_key = torch.arange(len(heads), device=qkv.device)[:, None], len(heads) - 2 * kv_heads
     if norms is not None:
-        queries, keys = rms_norm(queries, norms[0], eps), rms_norm(keys, norms[1], eps)
-    cos, sin = rope[position].unbind(-1)
-
-    def turn(x: Tensor) -> Tensor:
-        low, high = x.chunk(2, -1)
-        return x * cos.repeat(1, 2) + torch.cat([-high, low], -1) * sin.repeat(1, 2)
-
-    is_key = torch.arange(2, device=cache.device)[:, None, None] == 0
-    cache[:, :, position] = torch.where(is_key, turn(keys), values)[:, :, None].to(cache.dtype)
-    return turn(queries).view(kv_heads, -1, head_dim)
+        x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * torch.where(row < first_key, *norms)
+    (low, high), (cos, sin) = x.chunk(2, -1), rope[position].repeat(1, 2, 1).unbind(-1)
+    heads = torch.where(row < first_key + kv_heads, x * cos + torch.cat([-high, low], -1) * sin, heads)
+    cache[:, :, position] = heads[first_key:].view(2, kv_heads, 1, head_dim).to(cache.dtype)
+    return heads[:first_key].view(kv_heads, -1, head_dim)
 
 
 @compiled(tuned=True)
-def attend(queries: Tensor, cache: Tensor, span: Tensor, position: Tensor, window: int) -> Tensor:
-    """Attend over a bucket's worth of the cache. Only `span`'s length counts: it is dynamic, to compile once."""
+def attend(queries: Tensor, cache: Tensor, span: Tensor, position: Tensor, window: int) -> tuple[Tensor, Tensor]:
+    """Attend over a bucket's worth of the cache. Only `span`'s length counts: it is dynamic, to compile once.
+
+    The softmax is returned too, so that it is stored once and not computed again for each channel of the values.
+    """
     length = span.shape[0] * SPAN_STEP
     keys, values = cache[:, :, None, :length].float()
     behind = position - torch.arange(length, device=cache.device)
     visible = (behind >= 0) & (behind < window) if window else behind >= 0
     scores = (keys * queries[:, :, None]).sum(-1) * queries.shape[-1] ** -0.5
     shares = scores.masked_fill(~visible, -torch.inf).softmax(-1)
-    return (values * shares[..., None]).sum(2).flatten().to(cache.dtype)
+    return (values * shares[..., None]).sum(2).flatten().to(cache.dtype), shares
 
 
 @compiled(tuned=True)
 def gate(matrix: Tensor, bias: Tensor | None, residual: Tensor, norm: Tensor, eps: float) -> Tensor:
     biases = (None, None) if bias is None else bias.chunk(2)
     gates, ups = (_normed_product(*half, residual, norm, eps) for half in zip(matrix.chunk(2), biases, strict=True))
-    return (F.silu(gates) * ups).to(matrix.dtype)
+    return (gates * gates.sigmoid() * ups).to(matrix.dtype)
 
 
 @compiled(tuned=True)

@@ -38,7 +38,7 @@ class Step:
             qkv = stages.project(layer.qkv, layer.qkv_bias, residual, layer.attention_norm, eps)
             norms = None if layer.q_norm is None or layer.k_norm is None else (layer.q_norm, layer.k_norm)
             queries = stages.rotate_and_store(qkv, norms, eps, model.rope, position, cache)
-            mixed = stages.attend(queries, cache, self._spans[length], position, window)
+            mixed, _ = stages.attend(queries, cache, self._spans[length], position, window)
             residual = stages.add_product(residual, layer.out, layer.out_bias, mixed)
             gated = stages.gate(layer.gate_up, layer.gate_up_bias, residual, layer.mlp_norm, eps)
             residual = stages.add_product(residual, layer.down, layer.down_bias, gated)

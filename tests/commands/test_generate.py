@@ -1,0 +1,135 @@
+import io
+import json
+import signal
+import sys
+
+import pytest
+
+from monokernel import BackendError, Engine, Request
+from monokernel.request import Sampling
+from tests.support.checkpoints import save_checkpoint
+from tests.support.scripted import ScriptedBackend, scripted_engine
+
+DAYS = "The days of the week: Monday, Tuesday, Wednesday,"
+
+
+@pytest.fixture
+def backend(monkeypatch):
+    """What every command then loads."""
+    backend = ScriptedBackend("Hello!")
+    monkeypatch.setattr(Engine, "load", lambda *_, **__: scripted_engine(backend))
+    return backend
+
+
+def prompt_of(job):
+    with scripted_engine() as engine:
+        return b"".join(map(engine.token_bytes, job.prompt)).decode()
+
+
+@pytest.mark.real_model
+def test_the_real_model_s_answer_is_alone_on_stdout(cli, real_model):
+    run = cli("generate", "--model", real_model, "--raw", "--temperature", 0, "--max-tokens", 4, DAYS)
+    assert (run.status, run.out) == (0, " Thursday, Friday,\n")
+    assert "tokens/s" in run.err
+
+
+def test_json_is_one_object_that_names_its_backend(cli, tiny_model):
+    run = cli(
+        "generate", "--model", tiny_model, "--backend", "pytorch", "--json", "--ignore-eos", "--max-tokens", 5, "Hi"
+    )
+    answer = json.loads(run.out)
+    assert (answer["backend"], answer["finish_reason"], len(answer["token_ids"])) == ("pytorch", "length", 5)
+    assert {"text", "first_token_ms", "tokens_per_second", "device", "model", "seed"} <= answer.keys()
+
+
+def test_every_sampling_option_reaches_the_backend(cli, backend):
+    options = Sampling(0.5, 7, 0.9, 0.1, 1.2, 0.3, -0.4, 11)
+    cli("generate", *(f"--{name.replace('_', '-')}={value}" for name, value in vars(options).items()), "Hi")
+    assert backend.jobs[0].sampling == options
+
+
+def test_raw_skips_the_template_and_system_joins_it(cli, backend):
+    cli("generate", "--raw", "Hi")
+    cli("generate", "--system", "Be brief.", "Hi")
+    raw, chat = map(prompt_of, backend.jobs)
+    assert raw == "Hi"
+    assert 0 < chat.index("Be brief.") < chat.index("Hi")
+
+
+def test_stop_strings_end_the_answer(cli, backend):
+    assert cli("generate", "--stop", "xyz", "--stop", "lo", "Hi").out == "Hel\n"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_prompt_comes_from_stdin_however_it_was_saved(cli, backend, monkeypatch, encoding):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("café\n".encode(encoding))))
+    cli("generate", "--raw", "-")
+    assert prompt_of(backend.jobs[0]) == "café\n"
+
+
+def test_stdin_that_is_not_text_is_refused(cli, backend, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"caf\xe9 au lait")))
+    run = cli("generate", "-")
+    assert (run.status, backend.jobs) == (1, [])
+    assert "not UTF-8" in run.err
+
+
+def test_a_terminal_gets_no_control_codes_and_a_pipe_gets_the_exact_text(cli, backend, monkeypatch):
+    backend.script = "a\x1b[2J\tb"
+    assert cli("generate", "Hi").out == "a\x1b[2J\tb\n"
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    assert cli("generate", "Hi").out == "a\ufffd[2J\tb\n"
+
+
+def test_a_failure_midway_keeps_the_text_so_far(cli, backend):
+    backend.script = [*scripted_engine().encode(Request("Hi", raw=True)), BackendError("NaN logits")]
+    run = cli("generate", "Hi")
+    assert (run.status, run.out) == (1, "Hi\n")
+    assert run.err.endswith("monokernel: NaN logits\n")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--top-p", "7", "Hi"], "top_p is 7.0"),
+        (["--temperature", "nan", "Hi"], "temperature is nan"),
+        (["--context", "16", "word " * 50], "context"),
+        (["--context", "99999", "Hi"], "2 to 1024"),
+        (["--raw", ""], "empty"),
+    ],
+)
+def test_bad_input_gives_one_message_and_no_answer(cli, tiny_model, arguments, cause):
+    run = cli("generate", "--model", tiny_model, "--backend", "pytorch", *arguments)
+    assert (run.status, run.out) == (1, "")
+    assert cause in run.err.splitlines()[-1]
+
+
+def test_without_a_gpu_auto_says_why_and_monokernel_refuses(cli, tiny_model, monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    fallback = cli("generate", "--model", tiny_model, "--max-tokens", 1, "Hi")
+    refusal = cli("generate", "--model", tiny_model, "--backend", "monokernel", "Hi")
+    assert (fallback.status, refusal.status, refusal.out) == (0, 1, "")
+    assert refusal.err.removeprefix("monokernel: ").strip() in fallback.err
+    assert "pytorch on CPU" in fallback.err
+
+
+@pytest.fixture
+def running(python, tmp_path):
+    model = save_checkpoint(tmp_path / "model", max_position_embeddings=32_768)
+    options = ["--model", model, "--backend", "pytorch", "--ignore-eos", "--temperature", 1]
+    process = python("-m", "monokernel", "generate", *options, "Hi")
+    assert process.stdout.read(1)
+    return process
+
+
+def test_ctrl_c_ends_without_a_traceback(running):
+    running.send_signal(signal.SIGINT)
+    _, err = running.communicate(timeout=60)
+    assert (running.returncode, err.splitlines()[-1]) == (130, "monokernel: Interrupted.")
+    assert "Traceback" not in err
+
+
+def test_a_closed_pipe_ends_quietly(running):
+    running.stdout.close()
+    assert running.wait(timeout=60) == 141
+    assert "Error" not in running.stderr.read()

@@ -4,6 +4,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 Dtype = Literal["bfloat16", "float16", "float32"]
+Format = Literal["fp8", "int4"]
+
+GROUP = 64  # Columns of a quantised matrix that share a scale.
+GROUP_BYTES: dict[Format, int] = {"fp8": 66, "int4": 36}  # The codes, the scale and any zero point.
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,8 @@ class ModelSpec:
     out_bias: bool = False
     mlp_bias: bool = False
     qk_norm: bool = False
+    layer_format: Format | None = None  # Of the layers' four matrices. None is unquantised.
+    head_format: Literal["fp8"] | None = None
 
     @property
     def q_dim(self) -> int:
@@ -51,6 +57,15 @@ class ModelSpec:
     def parameters_per_token(self) -> int:
         """What one decode step reads: the LM head, but only one row of the embedding table."""
         return self.layers * self.parameters_per_layer + self.vocab * self.hidden
+
+    def weight_bytes_per_token(self, value_bytes: int = 2) -> int:
+        """`parameters_per_token` in bytes, as the kernel holds them. An unquantised value takes `value_bytes`."""
+
+        def size(values: int, format: Format | None) -> int:
+            return values * GROUP_BYTES[format] // GROUP if format else values * value_bytes
+
+        layers = size(self.layers * self.parameters_per_layer, self.layer_format)
+        return layers + size(self.vocab * self.hidden, self.head_format)
 
     def kv_values_per_token(self, position: int) -> int:
         """Cached keys and values that a decode step at `position` reads."""

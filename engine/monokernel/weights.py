@@ -1,12 +1,17 @@
 """The tensors of a model, handed over a piece at a time so that no backend holds them twice."""
 
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from .formats.matrix import Quantised
 from .spec import ModelSpec
+
+MATRICES = ("qkv", "out", "gate_up", "down")
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,14 @@ class Layer:
     q_norm: Tensor | None = None
     k_norm: Tensor | None = None
 
+    @classmethod
+    def without_matrices(cls, vectors: Mapping[str, Tensor]) -> "Layer":
+        """The norms and biases that go with quantised matrices. Its own matrices are empty."""
+        return cls(**dict.fromkeys(MATRICES, torch.empty(0, 0)), **vectors)
+
+    def vectors(self) -> dict[str, Tensor]:
+        return {name: part for name, part in vars(self).items() if part is not None and name not in MATRICES}
+
 
 class Weights(Protocol):
     """Every call reads its tensors afresh, and returns them on `device` as `dtype`."""
@@ -42,6 +55,45 @@ class Weights(Protocol):
     def head(self, device: torch.device, dtype: torch.dtype) -> Tensor:
         """The LM head. When `spec.tied`, it equals the embedding, and callers need not read it."""
         ...
+
+
+class QuantisedWeights(ABC):
+    """The `Weights` whose spec has a `layer_format`.
+
+    The kernel takes the codes. Other backends take the plain matrices that the codes stand for, and so are its twins.
+    """
+
+    spec: ModelSpec
+
+    @abstractmethod
+    def embedding(self, device: torch.device, dtype: torch.dtype) -> Tensor: ...
+
+    @abstractmethod
+    def final_norm(self, device: torch.device, dtype: torch.dtype) -> Tensor: ...
+
+    @abstractmethod
+    def quantised_layer(
+        self, index: int, device: torch.device, dtype: torch.dtype
+    ) -> tuple[Layer, dict[str, Quantised]]:
+        """A layer's vectors, and its MATRICES by name. `dtype` has 16 bits."""
+
+    def quantised_head(self, device: torch.device, dtype: torch.dtype) -> Quantised:
+        """Only where the spec has a `head_format`."""
+        raise NotImplementedError
+
+    def layer(self, index: int, device: torch.device, dtype: torch.dtype) -> Layer:
+        layer, matrices = self.quantised_layer(index, device, self._narrow(dtype))
+        parts = layer.vectors() | {name: matrix.dequantise() for name, matrix in matrices.items()}
+        return replace(layer, **{name: part.to(dtype) for name, part in parts.items()})
+
+    def head(self, device: torch.device, dtype: torch.dtype) -> Tensor:
+        return self.quantised_head(device, self._narrow(dtype)).dequantise().to(dtype)
+
+    def _narrow(self, dtype: torch.dtype) -> torch.dtype:
+        """A backend that works in FP32 still gets the values that the kernel would compute."""
+        if dtype != torch.float32:
+            return dtype
+        return torch.float16 if self.spec.dtype == "float16" else torch.bfloat16
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,61 @@
+"""The one form that every quantised matrix takes, whoever quantised it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..spec import GROUP, Format
+
+__all__ = ["GROUP", "SCALE_LIMIT", "Format", "Quantised", "group_count", "grouped", "slabs", "stack"]
+
+SCALE_LIMIT = 128  # The kernel folds a power of two into each scale, which must not overflow.
+_SLAB_VALUES = {"cpu": 1 << 18, "cuda": 1 << 25}  # A CPU's cache; enough to hide a GPU's launches.
+
+
+@dataclass(frozen=True)
+class Quantised:
+    """Each GROUP columns of a row share a scale. A row's last group may be short."""
+
+    format: Format
+    codes: Tensor  # uint8 [rows, columns]: an E4M3 byte that is never NaN, or a value from 0 to 15.
+    scales: Tensor  # BF16 or FP16 [rows, groups], smaller than SCALE_LIMIT in size. Wider scales are repeated.
+    zeros: Tensor | None = None  # int4 only: uint8 [rows, groups], from 0 to 16.
+
+    def dequantise(self) -> Tensor:
+        """e4m3(code) * scale or (code - zero) * scale, rounded once to the scales' dtype, as in the kernel."""
+        plain = torch.empty_like(self.codes, dtype=self.scales.dtype)
+        for rows in slabs(plain):
+            if self.zeros is None:
+                values = grouped(self.codes[rows].view(torch.float8_e4m3fn).float())
+            else:
+                values = grouped(self.codes[rows].float()).sub_(self.zeros[rows, :, None])
+            plain[rows] = values.mul_(self.scales[rows, :, None]).flatten(1)[:, : plain.shape[1]]
+        return plain
+
+
+def stack(parts: Sequence[Quantised]) -> Quantised:
+    """The rows of each part in turn."""
+    if len(parts) == 1:
+        return parts[0]
+    codes, scales = torch.cat([part.codes for part in parts]), torch.cat([part.scales for part in parts])
+    zeros = [part.zeros for part in parts if part.zeros is not None]
+    return Quantised(parts[0].format, codes, scales, torch.cat(zeros) if zeros else None)
+
+
+def group_count(columns: int) -> int:
+    return -(-columns // GROUP)
+
+
+def grouped(values: Tensor) -> Tensor:
+    """[..., columns] as [..., groups, GROUP], filled up with zeros."""
+    missing = -values.shape[-1] % GROUP
+    return torch.unflatten(F.pad(values, (0, missing)) if missing else values, -1, (-1, GROUP))
+
+
+def slabs(matrix: Tensor) -> Iterator[slice]:
+    """Runs of rows, each small enough that its FP32 temporaries don't matter."""
+    step = max(1, _SLAB_VALUES[matrix.device.type] // matrix.shape[1])
+    return (slice(start, start + step) for start in range(0, len(matrix), step))

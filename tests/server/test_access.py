@@ -80,6 +80,7 @@ def test_a_browser_trades_the_key_for_a_cookie(locked):
         {"Host": "["},
         {"Origin": "http://other.example"},
         {"Origin": "null"},
+        {"Host": "llm.example", "Origin": "https://llm.example:3000"},
         {"Host": "localhost:8000", "Origin": "http://localhost:3000"},
         {"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Dest": "image"},
         {"Sec-Fetch-Site": "same-site", "Sec-Fetch-Dest": "iframe"},

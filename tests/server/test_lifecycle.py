@@ -110,9 +110,9 @@ def test_a_reader_that_takes_nothing_is_dropped(monkeypatch):
 
 
 def test_connections_send_small_events_at_once():
-    with listener.listen("127.0.0.1", 0) as port, socket.create_connection(port.getsockname()):
-        with port.accept()[0] as accepted:
-            assert accepted.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
+    port = listener.listen("127.0.0.1", 0)
+    with port, socket.create_connection(port.getsockname()), port.accept()[0] as accepted:
+        assert accepted.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
 
 
 def test_a_port_in_use_is_named():

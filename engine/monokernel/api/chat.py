@@ -1,7 +1,6 @@
 """From a chat's options to the engine's requests, with what the model's template can and can't do."""
 
 import json
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from ..errors import RequestError
@@ -32,11 +31,8 @@ def chat_choices(options: ChatOptions, engine: "Engine") -> list[Choice]:
         opening = f"{END_THINK}\n\n{opening}" if thinking == "begun" else opening
         prompt += _continuation(opening, engine)
 
-    request = replace(
-        raw_request(prompt, options),
-        max_tokens=options.max_completion_tokens or options.max_tokens,
-        logprobs=options.top_logprobs if options.logprobs else None,
-    )
+    max_tokens = options.max_completion_tokens or options.max_tokens
+    request = raw_request(prompt, options, max_tokens, options.top_logprobs if options.logprobs else None)
     return [
         Choice(sample, AnswerParser(thinking, names, one_call=one_call), opening, repeat)
         for sample, repeat in samples(request, options.n)
@@ -56,8 +52,8 @@ def _encode(options: ChatOptions, engine: "Engine", template: str, *, with_tools
     try:
         return engine.encode(request)
     except RequestError as error:
-        message = str(error).replace("template_options", "chat_template_kwargs")
-        raise type(error)(message, _OUR_NAMES.get(error.field or "", error.field)) from None
+        reason = str(error).replace("template_options", "chat_template_kwargs")
+        raise type(error)(reason, _OUR_NAMES.get(error.field or "", error.field)) from None
 
 
 def _template_options(options: ChatOptions, template: str) -> dict[str, Any]:

@@ -14,11 +14,19 @@ if TYPE_CHECKING:
     from .. import Engine
 
 
-def raw_request(prompt: str | Sequence[int], options: Common) -> Request:
+def raw_request(
+    prompt: str | Sequence[int],
+    options: Common,
+    max_tokens: int | None,
+    logprobs: int | None,
+    suffix: str | None = None,
+) -> Request:
     return Request(
         prompt,
         raw=True,
-        max_tokens=options.max_tokens,
+        max_tokens=max_tokens,
+        logprobs=logprobs,
+        suffix=suffix,
         temperature=options.temperature,
         top_k=0 if options.top_k == -1 else options.top_k,
         top_p=options.top_p,
@@ -60,7 +68,7 @@ def text_choices(options: TextOptions, engine: "Engine") -> list[Choice]:
 
     choices = []
     for prompt in options.prompt:
-        request = replace(raw_request(prompt, options), suffix=options.suffix or None, logprobs=options.logprobs)
+        request = raw_request(prompt, options, options.max_tokens, options.logprobs, options.suffix or None)
         if len(options.prompt) > 1:
             engine.encode(request)  # A bad prompt is refused before any of the others starts.
         opening = _as_text(prompt, engine) if options.echo else ""

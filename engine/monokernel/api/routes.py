@@ -76,8 +76,10 @@ class _Api:
         return JsonResponse({"object": "list", "data": [self._describe(self._ready())]})
 
     async def model(self, request: Request) -> Response:
+        if not (name := request.path_params["name"]):
+            return await self.models(request)
         engine = self._ready()
-        _check_model(request.path_params["name"], engine)
+        _check_model(name, engine)
         return JsonResponse(self._describe(engine))
 
     async def metrics(self, request: Request) -> Response:

@@ -13,6 +13,9 @@ from .settings import ServerSettings
 class OriginCheck:
     def __init__(self, settings: ServerSettings) -> None:
         self._allowed = {_name(host) for host in settings.allowed_hosts} - {""}
+        self._proxies = {
+            _authority(host) for host in settings.allowed_hosts
+        }  # A proxy may rewrite Host, but not Origin.
         self._own = set() if settings.on_loopback else {_name(settings.host), _name(socket.gethostname())} - {""}
         # A public server goes by names that we can't know, and a page that rebinds its own name still lacks the key.
         self._any_host = settings.api_key is not None and not settings.on_loopback
@@ -27,7 +30,7 @@ class OriginCheck:
                 code="host_not_allowed",
             )
         if origin is not None:
-            foreign = origin.partition("://")[2].lower() != host.lower() and _name(origin) not in self._allowed
+            foreign = _authority(origin) not in {host.lower(), *self._proxies}
         else:  # Browsers send no Origin for images, scripts and frames. Following a link here is fine.
             from_elsewhere = headers.get("sec-fetch-site") in ("cross-site", "same-site")
             foreign = from_elsewhere and headers.get("sec-fetch-dest") != "document"
@@ -43,6 +46,11 @@ class OriginCheck:
         except ValueError:
             return False
         return True
+
+
+def _authority(address: str) -> str:
+    """With the port: a page on another port of the same machine is another site."""
+    return address.rpartition("://")[2].rstrip("/").lower()
 
 
 def _name(address: str) -> str:

@@ -34,7 +34,8 @@ class Run:
 
     @property
     def tokens_per_second(self) -> float:
-        return float((self.usage["completion_tokens"] - 1) / (self.last - self.first))
+        """From when the engine could have had its first token: a late first event must not flatter the rate."""
+        return float((self.usage["completion_tokens"] - 1) / (self.last - self.timings["first_token_ms"] / 1000))
 
     @property
     def overhead_ms(self) -> float:
@@ -107,8 +108,9 @@ def main() -> int:
     print(f"{model['id']}: {model['backend']} on {model['device']}, {model['weights']}; medians of {args.runs}")
     print(f"bench           {bench['tokens_per_second']:,.1f} tokens/s over {args.tokens} tokens ({bench['backend']})")
     print(f"HTTP            {rate:,.1f} tokens/s, {share:.1%} of bench (target {SHARE_TARGET:.0%})")
-    print(f"  overhead      {median(each.overhead_ms for each in decodes):.2f} ms a request, beyond the engine's time")
+    print(f"  overhead      {median(each.overhead_ms for each in decodes):.2f} ms a request, counted in that rate")
     print(f"Follow-up turn  first token in {first_ms:.2f} ms (target {FOLLOW_UP_TARGET_MS} ms)")
+    print(f"  fastest run   {1000 * min(each.first for each in turns):.2f} ms")
     print(f"  in the engine {median(each.timings['first_token_ms'] for each in turns):.2f} ms")
     print(f"  prompt        {prompt:,.0f} tokens, {cached:,.0f} of them cached")
     return int(share < SHARE_TARGET or first_ms > FOLLOW_UP_TARGET_MS)

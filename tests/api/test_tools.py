@@ -16,7 +16,10 @@ TOOLS = [
 ]
 LLAMA = """\
 {% if tools %}Answer as {"name": ..., "parameters": ...} to use one of {{ tools | tojson }}{% endif %}
-{% for message in messages %}[{{ message.role }}]{{ message.content }}{{ message.tool_calls }}{% endfor %}[assistant]"""
+{% for message in messages %}[{{ message.role }}]{{ message.content }}
+{%- if message.tool_calls | length > 1 %}{{ raise_exception("one call a turn") }}{% endif %}
+{%- for call in message.tool_calls %}{{ call.function.name }}{% endfor %}
+{%- endfor %}[assistant]"""
 READ = '{"name": "read", "arguments": {"path": "é.py"}}'
 QWEN_CALLS = f'<tool_call>\n{READ}\n</tool_call>\n<tool_call>\n{{"name": "clock", "arguments": {{}}}}\n</tool_call>'
 LLAMA_CALLS = '{"name": "read", "parameters": {"path": "é.py"}}; {"name": "clock", "parameters": {}}'
@@ -68,6 +71,13 @@ def test_a_call_goes_back_through_the_template_encoded_once(ask, script, state):
     prompt = prompt_of(backend, state)
     assert f'assistant\n<tool_call>{READ}</tool_call><tool_call>{{"name": "clock", "arguments": {{}}}}<' in prompt
     assert "tool\nnoon" in prompt
+
+
+def test_llamas_own_parallel_calls_can_be_sent_back(ask, script, state):
+    backend = script(LLAMA_CALLS, template=LLAMA)
+    message = ask(tools=TOOLS).message
+    ask(tools=TOOLS, messages=[*HI["messages"], message.model_dump(), {"role": "tool", "content": "noon"}])
+    assert prompt_of(backend, state).endswith("[assistant]read[assistant]clock[tool]noon[assistant]")
 
 
 def test_a_call_that_is_cut_off_is_text_with_the_reason_length(ask, script):

@@ -45,7 +45,7 @@ def _encode(options: ChatOptions, engine: "Engine", template: str, *, with_tools
             if message.get("tool_calls"):
                 raise unsupported(f"messages[{index}].tool_calls", "this model's chat template would drop them")
     request = Request(
-        options.messages,
+        _one_call_a_turn(options.messages) if _is_llama(template) else options.messages,
         tools=[tool.model_dump(exclude_none=True) for tool in options.tools] if with_tools else None,
         template_options=_template_options(options, template),
     )
@@ -97,9 +97,26 @@ def _call_format(template: str) -> tuple[str, str]:
     """What comes before a call's JSON, and the key of its arguments. The template shows what the model was taught."""
     if CALL in template and "<function=" not in template:
         return f"{CALL}\n", "arguments"
-    if '"parameters"' in template and "[TOOL_CALLS]" not in template:
+    if _is_llama(template):
         return "", "parameters"
     raise unsupported("tools", "this model's chat template has neither Qwen's nor Llama's JSON format for tool calls")
+
+
+def _is_llama(template: str) -> bool:
+    return '"parameters"' in template and CALL not in template and "[TOOL_CALLS]" not in template
+
+
+def _one_call_a_turn(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Llama may make several calls at once, but its template refuses a turn that holds more than one."""
+    turns = []
+    for message in messages:
+        calls = message.get("tool_calls")
+        if isinstance(calls, list) and len(calls) > 1:
+            turns.append({**message, "tool_calls": calls[:1]})
+            turns += [{"role": "assistant", "tool_calls": [call]} for call in calls[1:]]
+        else:
+            turns.append(message)
+    return turns
 
 
 def _continuation(text: str, engine: "Engine") -> list[int]:

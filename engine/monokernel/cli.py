@@ -90,6 +90,8 @@ def _bench(parser: ArgumentParser) -> None:
     add("--tokens", type=_at_least(2), default=512, metavar="N", help="new tokens (default: %(default)s)")
     add("--runs", type=_at_least(1), default=5, metavar="N", help="timed runs after a warm-up (default: %(default)s)")
     add("--compare", action="store_true", help="also run torch.compile and transformers, and print the ratios")
+    text = "print the kernel's time by stage, and save its timeline as .html or .json (default: %(const)s)"
+    add("--profile", type=Path, nargs="?", const=Path("timeline.html"), metavar="FILE", help=text)
     add("--json", action="store_true", help="print one JSON object")
     _sampling(parser, "Greedy, whatever the model's defaults. --top-k, --top-p and --min-p imply --temperature 1.")
 

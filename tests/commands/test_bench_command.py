@@ -3,7 +3,11 @@ from dataclasses import replace
 
 import pytest
 
+from monokernel import Engine
+from monokernel.cuda.profile import FINAL_STAGES, LAYER_STAGES
 from monokernel.shapes import SHAPES
+from tests.cuda.rig import Rig, make_spec
+from tests.cuda.twin import TwinRuntime
 from tests.support.scripted import SPEC
 
 QUICK = ("--backend", "pytorch", "--context", 8, "--tokens", 4, "--runs", 1)
@@ -38,12 +42,27 @@ def test_top_p_alone_is_measured_sampled(cli):
         (["--shape", "gpt-9"], 1, "qwen2.5-coder-1.5b"),
         (["--shape", "tiny", "--min-p", "2"], 1, "min_p is 2.0"),
         (["--shape", "tiny", "--context", "60", "--tokens", "5"], 1, "--context and --tokens"),
+        (["--shape", "tiny", "--backend", "pytorch", "--profile"], 1, "--backend is pytorch"),
+        (["--shape", "tiny", "--profile", "no-such-folder/a.html"], 1, "folder that exists"),
     ],
 )
 def test_bad_input_names_its_cause(cli, arguments, status, cause):
     run = cli("bench", *arguments)
     assert (run.status, run.out) == (status, "")
     assert cause in run.err.splitlines()[-1]
+
+
+def test_profile_traces_the_real_kernel_source(cli, monkeypatch, tmp_path):
+    def load(weights, **_):
+        return Engine(Rig(make_spec(), TwinRuntime()).backend, None, make_spec(), real_weights=False)
+
+    monkeypatch.setattr(Engine, "_from_weights", load)
+    arguments = ["bench", "--shape", "tiny", *QUICK[2:], "--profile", tmp_path / "timeline.json"]
+    stages = json.loads(cli(*arguments, "--json").out)["profile"]
+    assert [stage["name"] for stage in stages] == [*LAYER_STAGES, *FINAL_STAGES]
+    assert all(stage["working"] > 0 for stage in stages)
+    assert len(json.loads((tmp_path / "timeline.json").read_text())["data"]) == 2
+    assert "hand-off wait" in cli(*arguments).out
 
 
 @pytest.mark.gpu

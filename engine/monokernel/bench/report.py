@@ -3,6 +3,7 @@
 import json
 from dataclasses import asdict
 
+from ..cuda.profile import Profile
 from ..request import Sampling
 from .compare import Report
 from .measure import Measurement
@@ -18,6 +19,7 @@ def as_json(report: Report) -> str:
             "streaming_bytes_per_second": report.streaming_bytes_per_second,
             "baselines": [{**asdict(lane), "speedup": report.speedup(lane)} for lane in report.baselines],
             "unavailable": report.unavailable,
+            "profile": [asdict(stage) for stage in report.profile.by_stage()] if report.profile else None,
         }
     )
 
@@ -40,7 +42,23 @@ def as_text(report: Report) -> str:
         lines += ["", f"{'Baseline':<14}{'tokens/s':>10}{'first token':>14}   {main.backend} runs at"]
         lines += [_baseline(report, lane) for lane in report.baselines]
         lines += [f"{name:<14}did not run: {why}" for name, why in report.unavailable.items()]
+    if report.profile:
+        lines += ["", *_stages(report.profile)]
     return "\n".join(lines)
+
+
+def _stages(profile: Profile) -> list[str]:
+    stages = profile.by_stage()
+    rows: dict[str, tuple[float, ...]] = {
+        stage.name: (stage.elapsed, stage.hand_off, stage.weights, stage.working) for stage in stages
+    }
+    rows["one token"] = tuple(map(sum, zip(*rows.values(), strict=True)))
+    headings = ("elapsed", "hand-off wait", "weight wait", "working")
+    return [
+        f"{'Stage':<14}" + "".join(f"{heading:>15}" for heading in headings),
+        *(f"{name:<14}" + "".join(f"{time:>15,.1f}" for time in times) for name, times in rows.items()),
+        "Microseconds in a traced build, summed over the layers. The last three are means over the blocks.",
+    ]
 
 
 def _size(lane: Measurement) -> str:

@@ -1,0 +1,115 @@
+"""Where a token's time goes inside the kernel: the trace, and its picture by block."""
+
+import json
+from base64 import b64encode
+from html import escape
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..cuda.backend import KernelBackend
+from ..cuda.profile import FINAL_STAGES, LAYER_STAGES, Profile
+from ..engine import Engine
+from ..errors import BackendError, MonokernelError
+from ..faults import explain
+
+STATES = ("no work", "waiting for other blocks", "waiting for weights", *LAYER_STAGES, *FINAL_STAGES)
+_COLOURS = (
+    "rgba(0,0,0,0)",
+    "#c3c8d0",
+    "#59606c",
+    "#0072b2",
+    "#cc79a7",
+    "#56b4e9",
+    "#009e73",
+    "#e69f00",
+    "#d55e00",
+    "#f0e442",
+)
+_NOTE = "Within a stage, each wait is drawn as one piece, ahead of the work."
+
+
+def trace(engine: Engine, context: int) -> Profile:
+    """One greedy token after `context` positions. It takes a turn in the engine's queue."""
+    backend = engine._backend
+    if not isinstance(backend, KernelBackend):
+        raise BackendError(f"Only the monokernel backend can be profiled, and this one is {engine.info.backend}")
+    with engine.exclusive():
+        try:
+            return backend.profile(context)
+        except Exception as error:
+            raise explain(error)  # noqa: B904 - explain() sets the cause
+
+
+def figure(profile: Profile) -> dict[str, Any]:
+    """A Plotly figure as plain JSON: the whole token above, and its middle layer below.
+
+    Both are heat maps, since a bar for each of some 20,000 spans would bring a browser to a halt.
+    """
+    end = profile.start + profile.duration
+    layer = (len(profile.stages) - len(FINAL_STAGES)) // len(LAYER_STAGES) // 2
+    first, last = layer * len(LAYER_STAGES), (layer + 1) * len(LAYER_STAGES) - 1
+    whole = _panel(profile, 0, float(end.max()), columns=1400)
+    detail = _panel(profile, float(profile.start[:, first].min()), float(end[:, last].max()), columns=500)
+    bands = [[(index + side) / len(STATES), colour] for index, colour in enumerate(_COLOURS) for side in (0, 1)]
+    key = {"tickvals": list(range(len(STATES))), "ticktext": ["", *STATES[1:]], "thickness": 14, "outlinewidth": 0}
+    block = {"title": {"text": "Block"}, "autorange": "reversed", "showgrid": False, "zeroline": False}
+    time = {"ticksuffix": " µs", "showgrid": False, "zeroline": False}
+    return {
+        "data": [whole, {**detail, "xaxis": "x2", "yaxis": "y2"}],
+        "layout": {
+            "coloraxis": {"colorscale": bands, "cmin": -0.5, "cmax": len(STATES) - 0.5, "colorbar": key},
+            "xaxis": {**time, "title": {"text": "One token"}},
+            "yaxis": {**block, "domain": [0.57, 1]},
+            "xaxis2": {**time, "title": {"text": f"Layer {layer}. {_NOTE}"}, "anchor": "y2"},
+            "yaxis2": {**block, "domain": [0, 0.43], "anchor": "x2"},
+            "margin": {"l": 60, "r": 10, "t": 40, "b": 60},
+            "paper_bgcolor": "rgba(0,0,0,0)",
+            "plot_bgcolor": "rgba(0,0,0,0)",
+        },
+    }
+
+
+def states_at(profile: Profile, times: NDArray[np.float64]) -> NDArray[np.uint8]:
+    """[block, time]: indices into STATES."""
+    working = np.array([STATES.index(name) for name in profile.stages])
+    rows = []
+    for start, duration, hand_off, weights in zip(
+        profile.start, profile.duration, profile.hand_off, profile.weights, strict=True
+    ):
+        stage = np.maximum(np.searchsorted(start, times, side="right") - 1, 0)
+        into = times - start[stage]
+        cases = [(into < 0) | (into > duration[stage]), into < hand_off[stage], into < (hand_off + weights)[stage]]
+        rows.append(np.select(cases, [0, 1, 2], working[stage]))
+    return np.array(rows, dtype=np.uint8)
+
+
+def save(profile: Profile, path: Path, title: str) -> None:
+    """A page that needs no network; or, for a .json path, the figure alone, which needs no plotly package."""
+    plot = figure(profile)
+    plot["layout"]["title"] = {"text": escape(title, quote=False)}
+    if path.suffix == ".json":
+        text = json.dumps(plot)
+    else:
+        import plotly.io
+
+        text = plotly.io.to_html(plot, include_plotlyjs=True, validate=False, default_height="95vh")
+    try:
+        path.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise MonokernelError(f"The timeline can't be saved as {path}: {error.strerror}") from None
+
+
+def _panel(profile: Profile, begin: float, end: float, columns: int) -> dict[str, Any]:
+    width = (end - begin) / columns
+    states = states_at(profile, begin + width * (np.arange(columns) + 0.5))
+    return {
+        "type": "heatmap",
+        "z": {"dtype": "u1", "bdata": b64encode(states.tobytes()).decode(), "shape": f"{len(states)},{columns}"},
+        "x0": begin + width / 2,
+        "dx": width,
+        "coloraxis": "coloraxis",
+        "hovertemplate": "block %{y} at %{x:.1f}<extra></extra>",
+    }

@@ -1,0 +1,45 @@
+import json
+
+import numpy as np
+import pytest
+
+from monokernel import BackendError
+from monokernel.bench.timeline import STATES, figure, save, states_at, trace
+from monokernel.cuda.profile import FINAL_STAGES, LAYER_STAGES, Profile
+from tests.support.scripted import scripted_engine
+
+
+def even_profile(blocks, layers):
+    """Stages of 10 µs, with 2 waiting for blocks and 3 for weights. Each block starts 1 µs after the one before."""
+    stages = LAYER_STAGES * layers + FINAL_STAGES
+    start = np.arange(blocks)[:, None] + 10.0 * np.arange(len(stages))
+    return Profile(stages, start, *(np.full_like(start, time) for time in (10, 2, 3)))
+
+
+def test_each_moment_shows_what_that_block_was_doing():
+    states = states_at(even_profile(2, 1), np.array([0.5, 2.5, 5.5, 19, 70.5]))
+    blocks, weights = "waiting for other blocks", "waiting for weights"
+    assert [[STATES[state] for state in row] for row in states] == [
+        [blocks, weights, "qkv", "attention", "no work"],
+        ["no work", blocks, weights, "attention", "sampling"],
+    ]
+
+
+def test_a_whole_gpu_s_figure_is_small_and_valid():
+    plot = figure(even_profile(132, 30))
+    assert len(json.dumps(plot)) < 400_000
+    assert plot["data"][1]["x0"] == pytest.approx(15 * 50, abs=1)
+    pytest.importorskip("plotly.graph_objects").Figure(plot)  # Raises on an unknown property.
+
+
+def test_the_page_is_self_contained_and_its_title_is_text(tmp_path):
+    pytest.importorskip("plotly")
+    save(even_profile(2, 1), tmp_path / "timeline.html", "<a href='x'>model</a>")
+    page = (tmp_path / "timeline.html").read_text(encoding="utf-8")
+    assert "<script src" not in page
+    assert "\\u0026lt;a href" in page or "&lt;a href" in page
+
+
+def test_other_backends_refuse_by_name():
+    with scripted_engine() as engine, pytest.raises(BackendError, match="this one is scripted"):
+        trace(engine, 8)

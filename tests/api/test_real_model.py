@@ -85,3 +85,12 @@ def test_what_this_model_lacks_is_refused_by_name(sdk):
         complete(sdk, "def f(", suffix="):")
     with pytest.raises(openai.BadRequestError, match="tools"):
         sdk.chat.completions.create(**HI, **GREEDY, tools=[{"type": "function", "function": {"name": "clock"}}])
+
+
+def test_interleaved_conversations_all_stay_warm(sdk):
+    def usage(prompt):
+        return sdk.completions.create(prompt=prompt, max_tokens=1, **GREEDY).usage
+
+    openings = ["def add(a, b):\n", "SELECT name FROM users\n", "Once upon a time,\n"]
+    lengths = [usage(opening).prompt_tokens for opening in openings]
+    assert [usage(opening + "next").prompt_tokens_details.cached_tokens for opening in openings] == lengths

@@ -126,7 +126,7 @@ def test_dtype_outranks_torch_dtype():
         ({"rope_parameters": {"full_attention": {"rope_theta": 5}}}, "differ by layer type"),
         ({"rope_theta": float("nan")}, "rope_theta"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantised.*awq"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quant_method is .hqq"),
         ({"hidden_act": "gelu"}, "gelu"),
         ({"hidden_size": "64"}, "hidden_size is '64'"),
         ({"num_hidden_layers": 0}, "num_hidden_layers"),

@@ -50,9 +50,19 @@ def build(name: str, weights: Weights, context: int, progress: Progress | None) 
             gc.collect()  # The failed attempt's tensors.
             torch.cuda.empty_cache()
     backend = backend or _build("pytorch" if name == "auto" else name, weights, context, progress)
-    if backend.dtype != weights.spec.dtype:
+    if (format := weights.spec.layer_format) and backend.name != "monokernel":
+        notes.append(f"This backend expands the {format} weights to {backend.dtype}, so they save no time or memory.")
+    elif backend.dtype != weights.spec.dtype:
         notes.append(f"The {weights.spec.dtype} weights run as {backend.dtype}, which suits this backend and device.")
     return backend, " ".join(notes) or None
+
+
+def weight_bytes_per_token(backend: Backend, spec: ModelSpec) -> int:
+    """Only the kernel keeps quantised weights small."""
+    value_bytes: int = getattr(torch, backend.dtype).itemsize
+    if backend.name == "monokernel":
+        return spec.weight_bytes_per_token(value_bytes)
+    return spec.parameters_per_token * value_bytes
 
 
 def _build(name: str, weights: Weights, context: int, progress: Progress | None) -> Backend:

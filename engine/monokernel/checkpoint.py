@@ -26,7 +26,7 @@ _DTYPES: dict[str, Dtype] = {"BF16": "bfloat16", "F16": "float16", "F32": "float
 
 
 @dataclass(frozen=True)
-class _Stored:
+class Stored:
     file: Path
     key: str
     shape: Shape
@@ -42,9 +42,10 @@ class _Stored:
 class Checkpoint:
     """Implements `Weights`."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, tensors: dict[str, Stored] | None = None) -> None:
+        """A quantised checkpoint passes the `tensors` that are left once it has taken its matrices."""
         spec = read_spec(Config.read(source.folder / "config.json"))
-        self._tensors = tensors = _list_tensors(_weight_files(source))
+        self._tensors = tensors = list_tensors(source) if tensors is None else tensors
         if spec.tied and (shared := tensors.get(_EMBEDDING) or tensors.get(_HEAD)):
             tensors.setdefault(_EMBEDDING, shared)
             tensors.setdefault(_HEAD, shared)
@@ -53,15 +54,19 @@ class Checkpoint:
         embedding, head = tensors[_EMBEDDING], tensors[_HEAD]
         tied = spec.tied and (embedding is head or torch.equal(embedding.read(), head.read()))
         # 16-bit weights run as stored, whatever the config says: converting BF16 to FP16 or back loses range or bits.
-        stored = _DTYPES[tensors["model.layers.0.mlp.down_proj.weight"].dtype]
+        stored = _DTYPES[tensors.get("model.layers.0.mlp.down_proj.weight", embedding).dtype]
         self.spec = replace(spec, tied=tied, dtype=spec.dtype if stored == "float32" else stored)
 
     def embedding(self, device: torch.device, dtype: torch.dtype) -> Tensor:
         return self._stack([_EMBEDDING], device, dtype)
 
     def layer(self, index: int, device: torch.device, dtype: torch.dtype) -> Layer:
+        return Layer(**self.tensors(index, device, dtype))
+
+    def tensors(self, index: int, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
+        """The fields of `Layer` that are stored unquantised."""
         parts = _layer_parts(self.spec, index)
-        return Layer(**{field: self._stack(list(shapes), device, dtype) for field, shapes in parts.items()})
+        return {field: self._stack(list(shapes), device, dtype) for field, shapes in parts.items()}
 
     def final_norm(self, device: torch.device, dtype: torch.dtype) -> Tensor:
         return self._stack([_FINAL_NORM], device, dtype)
@@ -79,26 +84,36 @@ class Checkpoint:
         return stacked
 
 
+def projections(spec: ModelSpec, index: int) -> dict[str, dict[str, Shape]]:
+    """For each matrix of `Layer`, the stored modules that are stacked to make it."""
+    attention, mlp = f"model.layers.{index}.self_attn", f"model.layers.{index}.mlp"
+    kv_dim = spec.kv_heads * spec.head_dim
+    qkv = {"q": spec.q_dim, "k": kv_dim, "v": kv_dim}
+    return {
+        "qkv": {f"{attention}.{name}_proj": (rows, spec.hidden) for name, rows in qkv.items()},
+        "out": {f"{attention}.o_proj": (spec.hidden, spec.q_dim)},
+        "gate_up": {f"{mlp}.{name}_proj": (spec.intermediate, spec.hidden) for name in ("gate", "up")},
+        "down": {f"{mlp}.down_proj": (spec.hidden, spec.intermediate)},
+    }
+
+
+def has_bias(spec: ModelSpec, matrix: str) -> bool:
+    return {"qkv": spec.qkv_bias, "out": spec.out_bias}.get(matrix, spec.mlp_bias)
+
+
 def _layer_parts(spec: ModelSpec, index: int) -> dict[str, dict[str, Shape]]:
-    """For each field of `Layer`, the stored tensors that are stacked to make it."""
-    prefix, kv_dim = f"model.layers.{index}", spec.kv_heads * spec.head_dim
-    qkv = {"self_attn.q_proj": spec.q_dim, "self_attn.k_proj": kv_dim, "self_attn.v_proj": kv_dim}
-    gate_up = {"mlp.gate_proj": spec.intermediate, "mlp.up_proj": spec.intermediate}
+    """For each unquantised field of `Layer`, the stored tensors that are stacked to make it."""
     norms = {"attention_norm": ("input_layernorm", spec.hidden), "mlp_norm": ("post_attention_layernorm", spec.hidden)}
     if spec.qk_norm:
         norms |= {field: (f"self_attn.{field}", spec.head_dim) for field in ("q_norm", "k_norm")}
 
     parts: dict[str, dict[str, Shape]] = {}
-    for field, outputs, inputs, biased in (
-        ("qkv", qkv, spec.hidden, spec.qkv_bias),
-        ("out", {"self_attn.o_proj": spec.hidden}, spec.q_dim, spec.out_bias),
-        ("gate_up", gate_up, spec.hidden, spec.mlp_bias),
-        ("down", {"mlp.down_proj": spec.hidden}, spec.intermediate, spec.mlp_bias),
-    ):
-        parts[field] = {f"{prefix}.{name}.weight": (rows, inputs) for name, rows in outputs.items()}
-        if biased:
-            parts[f"{field}_bias"] = {f"{prefix}.{name}.bias": (rows,) for name, rows in outputs.items()}
-    return parts | {field: {f"{prefix}.{name}.weight": (size,)} for field, (name, size) in norms.items()}
+    for field, modules in projections(spec, index).items():
+        if spec.layer_format is None:
+            parts[field] = {f"{module}.weight": shape for module, shape in modules.items()}
+        if has_bias(spec, field):
+            parts[f"{field}_bias"] = {f"{module}.bias": shape[:1] for module, shape in modules.items()}
+    return parts | {field: {f"model.layers.{index}.{name}.weight": (size,)} for field, (name, size) in norms.items()}
 
 
 def _expected(spec: ModelSpec) -> Iterator[tuple[str, Shape]]:
@@ -110,14 +125,14 @@ def _expected(spec: ModelSpec) -> Iterator[tuple[str, Shape]]:
     yield _HEAD, (spec.vocab, spec.hidden)
 
 
-def _check(spec: ModelSpec, tensors: Mapping[str, _Stored], folder: Path) -> None:
+def _check(spec: ModelSpec, tensors: Mapping[str, Stored], folder: Path) -> None:
     # Old checkpoints store RoPE's frequencies, which the config also gives.
     unused = {name for name in tensors if name.startswith(("model.", "lm_head.")) and "rotary_emb" not in name}
     for name in sorted(unused):
         if tensors[name].dtype not in _DTYPES:
             raise ModelError(
                 f"{tensors[name].file}: {name} is stored as {tensors[name].dtype}. "
-                "Quantised checkpoints are not supported; use the BF16 or FP16 release"
+                "Quantised tensors that config.json does not describe can't be read; use the BF16 or FP16 release"
             )
     for name, shape in _expected(spec):
         if name not in tensors:
@@ -159,15 +174,15 @@ def _is_shard_name(name: str) -> bool:
     return PurePath(name).name == name and name.endswith(".safetensors")
 
 
-def _list_tensors(files: list[Path]) -> dict[str, _Stored]:
+def list_tensors(source: Source) -> dict[str, Stored]:
     tensors = {}
-    for path in files:
+    for path in _weight_files(source):
         with _open(path) as file:
             for key in file.keys():  # noqa: SIM118 - not a mapping
                 piece = file.get_slice(key)
                 # A decoder saved without its head has no "model." in its names.
                 name = f"model.{key}" if key.startswith(("embed_tokens.", "layers.", "norm.")) else key
-                tensors[name] = _Stored(path, key, tuple(piece.get_shape()), piece.get_dtype())
+                tensors[name] = Stored(path, key, tuple(piece.get_shape()), piece.get_dtype())
     return tensors
 
 

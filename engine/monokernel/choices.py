@@ -1,6 +1,7 @@
 """What a user can pick, and gets by default. It imports nothing, so that `--help` can show it at once."""
 
 BACKENDS = ("auto", "monokernel", "pytorch", "compiled", "transformers")
+WEIGHT_FORMATS = ("fp8", "int4")
 GPU_MODEL = "Qwen/Qwen2.5-Coder-1.5B-Instruct"
 CPU_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_CONTEXT_CAP = 32_768

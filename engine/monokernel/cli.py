@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from importlib import import_module
 from pathlib import Path
 
-from .choices import BACKENDS, CPU_MODEL, GPU_MODEL
+from .choices import BACKENDS, CPU_MODEL, GPU_MODEL, WEIGHT_FORMATS
 from .errors import MonokernelError
 
 MODEL_HELP = "a Hugging Face name or a folder"
@@ -115,6 +115,8 @@ def _engine(parser: ArgumentParser) -> None:
 def _backend(parser: ArgumentParser) -> None:
     text = f"{', '.join(BACKENDS)}; only auto falls back to PyTorch (default: auto)"
     parser.add_argument("--backend", choices=BACKENDS, default="auto", metavar="B", help=text)
+    text = f"{' or '.join(WEIGHT_FORMATS)}: quantise the weights as they load (default: as they are stored)"
+    parser.add_argument("--weights", choices=WEIGHT_FORMATS, metavar="F", help=text)
 
 
 def _race_lane(add: Callable[..., object]) -> None:

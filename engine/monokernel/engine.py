@@ -5,12 +5,9 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Self, cast
 
-import torch
-
 from . import backends
 from .backend import Backend, Job, Progress
 from .cards import peak_bandwidth
-from .checkpoint import Checkpoint
 from .defaults import Defaults
 from .errors import DeviceLostError, RequestError
 from .families import read_spec
@@ -18,13 +15,15 @@ from .files import Config
 from .generation import Generation
 from .hub import locate
 from .info import Info
+from .published import open_checkpoint
+from .quantise import check_format, quantise
 from .request import Request, Result
 from .scheduler import Scheduler
 from .spec import ModelSpec
 from .stream import Stream
 from .text.answer import AnswerText
 from .text.codec import FILES, Codec, too_long
-from .weights import Weights
+from .weights import RandomWeights, Weights
 
 
 class Engine:
@@ -51,12 +50,13 @@ class Engine:
             model=model,
             backend=backend.name,
             device=backend.device,
-            weights=backend.dtype,
+            weights=spec.layer_format or backend.dtype,
+            dtype=backend.dtype,
             real_weights=real_weights,
             context=backend.context,
             vocab=self._vocab,
             note=" ".join(filter(None, [note, defaults.note])) or None,
-            weight_bytes_per_token=spec.parameters_per_token * getattr(torch, backend.dtype).itemsize,
+            weight_bytes_per_token=backends.weight_bytes_per_token(backend, spec),
             peak_bandwidth=peak_bandwidth(backend.device),
             defaults=defaults.sampling,
         )
@@ -69,22 +69,29 @@ class Engine:
         model: str | Path | None = None,
         *,
         backend: str = "auto",
+        weights: str | None = None,
         context: int | None = None,
         max_queue: int = 64,
         progress: Progress | None = None,
     ) -> Self:
-        """`model` is a Hugging Face name or a folder. All that is cheap to check comes before the weights' download."""
+        """`model` is a Hugging Face name or a folder. `weights`, "fp8" or "int4", quantises it as it loads.
+
+        All that is cheap to check comes before the weights' download.
+        """
         if type(max_queue) is not int or max_queue < 0:
             raise RequestError(f"max_queue is {max_queue!r}; use a whole number of 0 or more", "max_queue")
+        check_format(weights)
         backends.check_available(backend)
         model = backends.default_model() if model is None else model
         source = locate(model, progress)
-        context = backends.choose_context(read_spec(Config.read(source.folder / "config.json")), context)
+        spec = read_spec(Config.read(source.folder / "config.json"))
+        check_format(weights, spec.layer_format)
+        context = backends.choose_context(spec, context)
         source.fetch([*FILES, "generation_config.json"], "Downloading the tokenizer")
         text, defaults = Codec(source.folder), Defaults.read(source.folder)
-        weights = Checkpoint(source)
-        built, note = backends.build(backend, weights, context, progress)
-        return cls(built, text, weights.spec, model=str(model), defaults=defaults, note=note, max_queue=max_queue)
+        tensors = quantise(open_checkpoint(source), weights)
+        built, note = backends.build(backend, tensors, context, progress)
+        return cls(built, text, tensors.spec, model=str(model), defaults=defaults, note=note, max_queue=max_queue)
 
     @classmethod
     def _from_weights(
@@ -93,12 +100,14 @@ class Engine:
         *,
         name: str,
         backend: str = "auto",
+        format: str | None = None,
         context: int | None = None,
         progress: Progress | None = None,
     ) -> Self:
         """For benchmarks: an engine with no tokenizer and no end token."""
+        real, weights = not isinstance(weights, RandomWeights), quantise(weights, format)
         built, note = backends.build(backend, weights, backends.choose_context(weights.spec, context), progress)
-        return cls(built, None, weights.spec, model=name, real_weights=isinstance(weights, Checkpoint), note=note)
+        return cls(built, None, weights.spec, model=name, real_weights=real, note=note)
 
     def stream(self, request: Request | str) -> Stream:
         """Queues the request at once. A request that is refused raises here, before any event."""

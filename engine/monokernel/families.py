@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from .errors import ModelError
 from .files import Config
+from .formats.schemes import read_scheme
 from .rope import read_rope
 from .spec import Dtype, ModelSpec
 
@@ -13,17 +13,12 @@ def read_spec(config: Config) -> ModelSpec:
     family = config.get("model_type")
     if not isinstance(family, str) or family not in FAMILIES:
         raise config.wrong("model_type", f"a supported family: {', '.join(FAMILIES)}")
-    for key in ("quantization_config", "quantization", "compression_config"):
-        if settings := config.get(key):
-            method = settings.get("quant_method", key) if isinstance(settings, dict) else settings
-            raise ModelError(
-                f"{config.source}: quantised checkpoints ({method}) are not supported; use the BF16 or FP16 release"
-            )
+    scheme = read_scheme(config)
     if config.get("hidden_act", "silu") not in ("silu", "swish"):
         raise config.wrong("hidden_act", "silu, the only activation supported")
     if config.get("rope_interleaved"):
         raise config.wrong("rope_interleaved", "false: interleaved RoPE is not supported")
-    return FAMILIES[family](config)
+    return replace(FAMILIES[family](config), layer_format=scheme.format if scheme else None)
 
 
 def llama(config: Config) -> ModelSpec:

@@ -95,7 +95,7 @@ class Generation:
             layers * (_attended_before(first + steps, window) - _attended_before(first, window))
             for window, layers in Counter(spec.windows).items()
         )
-        value_bytes = 4 if self._info.weights == "float32" else 2
+        value_bytes = 4 if self._info.dtype == "float32" else 2
         return self._info.weight_bytes_per_token + attended / steps * 2 * spec.kv_heads * spec.head_dim * value_bytes
 
 

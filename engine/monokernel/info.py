@@ -10,7 +10,8 @@ class Info:
     model: str
     backend: str
     device: str
-    weights: str  # The format that they are held in, such as "bfloat16".
+    weights: str  # Their format: "fp8", "int4", or the dtype where they are unquantised.
+    dtype: str  # Of activations and the KV cache, such as "bfloat16".
     real_weights: bool
     context: int
     vocab: int  # The ids below this can be generated.

@@ -1,19 +1,34 @@
 """Quantises any model's weights as they are loaded."""
 
 from dataclasses import replace
+from typing import cast
 
 import torch
 from torch import Tensor
 
+from .choices import WEIGHT_FORMATS
+from .errors import ModelError, RequestError
 from .formats import fp8, int4
 from .formats.matrix import Quantised
 from .spec import Format
 from .weights import MATRICES, Layer, QuantisedWeights, Weights
 
 
-def quantise(weights: Weights, format: Format) -> QuantisedWeights:
-    """The layers in `format`, and the LM head in FP8."""
-    return _AtLoad(weights, format)
+def check_format(wanted: str | None, stored: Format | None = None) -> None:
+    if wanted is not None and wanted not in WEIGHT_FORMATS:
+        raise RequestError(f"weights is {wanted!r}; use {' or '.join(WEIGHT_FORMATS)}, or leave it out", "weights")
+    if wanted and stored and wanted != stored:
+        raise RequestError(
+            f"weights is {wanted}, but this checkpoint is already {stored}, and quantising twice adds both errors; "
+            "leave the option out, or load the BF16 or FP16 release",
+            "weights",
+        )
+
+
+def quantise(weights: Weights, format: str | None) -> Weights:
+    """The layers in `format`, and the LM head in FP8. Layers that are in `format` already stay as they are."""
+    check_format(format, weights.spec.layer_format)
+    return weights if format is None else _AtLoad(weights, cast(Format, format))
 
 
 class _AtLoad(QuantisedWeights):
@@ -30,9 +45,18 @@ class _AtLoad(QuantisedWeights):
     def quantised_layer(
         self, index: int, device: torch.device, dtype: torch.dtype
     ) -> tuple[Layer, dict[str, Quantised]]:
+        if isinstance(self._source, QuantisedWeights):
+            return self._source.quantised_layer(index, device, dtype)
         layer = self._source.layer(index, device, dtype)
         method = fp8.quantise if self.spec.layer_format == "fp8" else int4.quantise
-        return Layer.without_matrices(layer.vectors()), {name: method(getattr(layer, name)) for name in MATRICES}
+        matrices = {name: _checked(method(getattr(layer, name)), f"Layer {index}") for name in MATRICES}
+        return Layer.without_matrices(layer.vectors()), matrices
 
     def quantised_head(self, device: torch.device, dtype: torch.dtype) -> Quantised:
-        return fp8.quantise(self._source.head(device, dtype))
+        return _checked(fp8.quantise(self._source.head(device, dtype)), "The LM head")
+
+
+def _checked(matrix: Quantised, where: str) -> Quantised:
+    if matrix.flaw():
+        raise ModelError(f"{where} has a weight that is too large to quantise, or not a number; run it unquantised")
+    return matrix

@@ -76,7 +76,7 @@ def measure(engine: Engine, workload: Workload, progress: Progress) -> Measureme
     rate = median(run.tokens_per_second for run in runs)
     timed_positions = range(workload.context, workload.context + workload.tokens - 1)
     kv_values = fmean(map(engine._spec.kv_values_per_token, timed_positions))
-    bytes_per_token = info.weight_bytes_per_token + kv_values * getattr(torch, info.weights).itemsize
+    bytes_per_token = info.weight_bytes_per_token + kv_values * getattr(torch, info.dtype).itemsize
     return Measurement(
         model=info.model,
         real_weights=info.real_weights,

@@ -20,6 +20,7 @@ def run(args: Namespace) -> int:
         raise RequestError(f"There is no shape {args.shape!r}; use one of {', '.join(SHAPES)}", "shape")
     if args.profile:
         _check_profile(args.backend, args.profile)
+        args.backend = "monokernel"
     implied = {"temperature": 1.0} if args.sampling.keys() & {"top_k", "top_p", "min_p"} else {}
     workload = Workload(args.context, args.tokens, args.runs, Sampling(**implied | args.sampling))
     with StderrProgress() as progress:
@@ -31,8 +32,7 @@ def run(args: Namespace) -> int:
                 say(engine.info.note)
             return engine
 
-        backend = "monokernel" if args.profile else args.backend
-        report = run_bench(load, backend, workload, progress, compare=args.compare, profile=bool(args.profile))
+        report = run_bench(load, args.backend, workload, progress, compare=args.compare, profile=bool(args.profile))
     print(as_json(report) if args.json else as_text(report))
     if report.profile:
         save(report.profile, args.profile, f"{report.main.model} on {report.main.device}")
@@ -49,11 +49,14 @@ def _check_profile(backend: str, path: Path) -> None:
 
 def _load(args: Namespace, backend: str, progress: StderrProgress) -> Engine:
     context = args.context + args.tokens
+    format = args.weights if backend == args.backend else None  # A baseline would only expand them again.
     try:
         if args.shape is None:
-            return Engine.load(args.model, backend=backend, context=context, progress=progress)
+            return Engine.load(args.model, backend=backend, weights=format, context=context, progress=progress)
         weights = RandomWeights(SHAPES[args.shape])
-        return Engine._from_weights(weights, name=args.shape, backend=backend, context=context, progress=progress)
+        return Engine._from_weights(
+            weights, name=args.shape, backend=backend, format=format, context=context, progress=progress
+        )
     except RequestError as error:
         if error.field != "context":
             raise

@@ -16,7 +16,12 @@ def load_engine(args: Namespace, listener: Progress | None = None, *, max_queue:
                 listener(stage, done, total)
 
         engine = Engine.load(
-            args.model, backend=args.backend, context=args.context, max_queue=max_queue, progress=progress
+            args.model,
+            backend=args.backend,
+            weights=args.weights,
+            context=args.context,
+            max_queue=max_queue,
+            progress=progress,
         )
     info = engine.info
     if info.note:

@@ -35,6 +35,14 @@ class Quantised:
             plain[rows] = values.mul_(self.scales[rows, :, None]).flatten(1)[:, : plain.shape[1]]
         return plain
 
+    def flaw(self) -> str | None:
+        """What makes this matrix unfit to run, if anything does."""
+        if not (self.scales.abs() < SCALE_LIMIT).all():
+            return f"a scale that is not a number smaller than {SCALE_LIMIT}"
+        if self.format == "fp8" and (self.codes & 0x7F).max() == 0x7F:
+            return "a weight that is not a number"
+        return None
+
 
 def stack(parts: Sequence[Quantised]) -> Quantised:
     """The rows of each part in turn."""

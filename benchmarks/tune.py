@@ -21,6 +21,7 @@ from monokernel.cuda.plan import Plan, Tuning
 from monokernel.cuda.runtime import CudaRuntime
 from monokernel.cuda.source import decode_program
 from monokernel.eager.model import cache_shape, rope_table
+from monokernel.quantise import quantise
 from monokernel.request import Sampling
 from monokernel.shapes import SHAPES
 from monokernel.weights import RandomWeights
@@ -47,8 +48,11 @@ def main():
     parser.add_argument("variants", nargs="+")
     parser.add_argument("--positions", default="384", help="comma-separated lengths of context")
     parser.add_argument("--steps", type=int, default=64)
+    parser.add_argument("--weights", choices=("fp8", "int4"))
     options = parser.parse_args()
-    spec, runtime = SHAPES[options.shape], CudaRuntime()
+    weights = RandomWeights(SHAPES[options.shape])
+    weights = quantise(weights, options.weights) if options.weights else weights
+    spec, runtime = weights.spec, CudaRuntime()
     positions = [int(position) for position in options.positions.split(",")]
     plans = [plan_for(spec, runtime.gpu, variant) for variant in options.variants]
     with ThreadPoolExecutor() as pool:
@@ -58,10 +62,12 @@ def main():
     rope = rope_table(spec, context, runtime.device)
     cache = torch.randn(cache_shape(spec, context), device=runtime.device, dtype=torch.bfloat16)
     job = Job([1], options.steps, Sampling(), spec.vocab)
-    print(f"{options.shape} on {runtime.gpu.name}: microseconds a token after {options.positions} positions")
+    print(
+        f"{options.shape} in {options.weights or spec.dtype} on {runtime.gpu.name}: microseconds a token after {options.positions} positions"
+    )
     for variant, plan in zip(options.variants, plans, strict=True):
         if plan.blocks not in models:
-            models[plan.blocks] = PackedModel(RandomWeights(spec), plan, runtime, lambda *_: None)
+            models[plan.blocks] = PackedModel(weights, plan, runtime, lambda *_: None)
         decoder, cells, stages = Decoder(models[plan.blocks], plan, rope, runtime), [], []
         for position in positions:
             steps = Steps([1], position, options.steps, cache.clone())

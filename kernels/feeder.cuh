@@ -39,7 +39,14 @@ DEVICE void feed(const Launch& launch) {
           last = ptx::cycles();
         }
       }
-      last = ptx::cycles();
+      if (kEagerAhead && ahead > 0) {
+        if (ptx::cycles() - last > kPace) {
+          const u64 from = at + ahead * kSlotBytes;
+          if (from + kSlotBytes <= length) ptx::prefetch_bulk(stream + from, kSlotBytes, policy);
+          ahead++;
+          last = kEagerAhead == 1 ? ptx::cycles() : greater<int>(kPace, ptx::cycles() - last - kPace) + last;
+        }
+      } else last = ptx::cycles();
       if (ahead) ahead--;
     } else
     while (!ptx::barrier_try(&shared().empty[slot.index], slot.lap ^ 1) && !shared().finished) ptx::relax();

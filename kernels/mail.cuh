@@ -45,9 +45,9 @@ DEVICE void publish_float(u32* to, float value, u32 tag) { publish<Copies>(to, p
 // The tag takes the last bit of `low`, so round it to the bits that are left.
 template <int Copies = 1>
 DEVICE void publish_pair(u32* to, float low, float high, u32 tag) {
-  constexpr u32 kHalfStep = 1u << (23 - Format::kMantissaBits);
+  constexpr u32 kHalfStep = 1u << (23 - Half::kMantissaBits);
   const float rounded = ptx::from_bits((ptx::bits(low) + kHalfStep) & ~(2 * kHalfStep - 1));
-  publish<Copies>(to, Format::pack(low == low ? rounded : low, high), tag);
+  publish<Copies>(to, Half::pack(low == low ? rounded : low, high), tag);
 }
 
 // N words that a lane waits for. One that is not `wanted` counts as arrived, and reads as zeros.
@@ -89,14 +89,10 @@ template <class First, class... Letters>
 DEVICE void receive(State& state, u32 tag, First& first, Letters&... letters) {
   const u32 start = state.trace.now();
   Patience patience;
-  if constexpr (kScout) {
-    for (first[0].poll(); ptx::warp_any(first[0].check(tag)); first[0].poll()) patience.spend(state.launch, kFaultHandOff);
-  }
   for (;; patience.spend(state.launch, kFaultHandOff)) {
     poll_all(first);
     (poll_all(letters), ...);
     if (!ptx::warp_any((check_all(first, tag) | ... | check_all(letters, tag)))) break;
-    if constexpr (kBackoff > 0) for (u32 t = ptx::cycles(); ptx::cycles() - t < kBackoff;) {}
   }
   state.trace.on_mail += state.trace.now() - start;
 }
@@ -115,8 +111,6 @@ DEVICE void await_hint(State& state) {
     Patience patience;
     if (ptx::thread() == 0) while (ptx::load_relaxed<1>(&state.launch.mail->arrivals).at[0] + kSlack < state.arrivals) patience.spend(state.launch, kFaultHandOff);
     sync_consumers();
-  } else if constexpr (kDelay > 0) {
-    for (u32 t = ptx::cycles(); ptx::cycles() - t < kDelay;) {}
   }
   state.trace.on_mail += state.trace.now() - start;
 }

@@ -54,6 +54,29 @@ DEVICE float exp2(float x) {
 }
 DEVICE u32 low_halves(u32 a, u32 b) { return __byte_perm(a, b, 0x5410); }
 DEVICE u32 high_halves(u32 a, u32 b) { return __byte_perm(a, b, 0x7632); }
+// Two signed bytes, each widened to 16 bits.
+DEVICE u32 extend_low_bytes(u32 x) {
+  asm("prmt.b32 %0, %0, 0, 0x9180;" : "+r"(x));
+  return x;
+}
+DEVICE u32 extend_high_bytes(u32 x) {
+  asm("prmt.b32 %0, %0, 0, 0xB3A2;" : "+r"(x));
+  return x;
+}
+// (x & mask) | set. The compiler would make two instructions of it, since one takes a single constant.
+DEVICE u32 mask_and_set(u32 x, u32 mask, u32 set) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xEA;" : "+r"(x) : "r"(mask), "r"(set));
+  return x;
+}
+// a * b + c on pairs, subnormals included.
+DEVICE u32 fma_bf16(u32 a, u32 b, u32 c) {
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+DEVICE u32 fma_f16(u32 a, u32 b, u32 c) {
+  asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
 DEVICE u32 pack_bf16(float low, float high) {
   u32 pair;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));

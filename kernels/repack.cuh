@@ -1,43 +1,59 @@
-// Moves matrices between row-major order and the blocks' streams: in at load, and out again, a layer at a time,
-// for prefill. The streams are the only lasting copy of the weights.
+// Moves matrices between plain rows and the blocks' streams: in at load, and out again as 16-bit weights, a layer
+// at a time, for prefill. The streams are the only lasting copy.
 #pragma once
-#include <ptx.cuh>
-
 #include "layout.cuh"
-
-// kRepackShares thread blocks share the work of each stream.
-template <class M>
-DEVICE void repack_matrix(char*& stream, char*& plain, bool pack) {
-  constexpr int kParts = kPieceBytes / 16, kTileParts = kTileRows * M::kSteps * kParts;
-  const int block = ptx::block() / kRepackShares, rows = M::rows(block);
-  const int mine = ptx::block() % kRepackShares * kRepackThreads + ptx::thread();
-  for (int i = mine; i < rows * M::kSteps * kParts; i += kRepackShares * kRepackThreads) {
-    const int top = i / kTileParts * kTileRows, height = lesser(kTileRows, rows - top);
-    const int piece = i % kTileParts / kParts;
-    const u64 row = M::stored_row(M::first(block) + top + piece % height);
-    auto& packed = view<Words<4>>(stream + static_cast<u64>(i) * 16);
-    auto& unpacked = view<Words<4>>(plain + row * M::kRowBytes + piece / height * kPieceBytes + i % kParts * 16);
-    const Words<4> words = pack ? unpacked : packed;
-    (pack ? packed : unpacked) = {words.at[0], words.at[2], words.at[1], words.at[3]};
-  }
-  stream += M::bytes(block);
-  plain += static_cast<u64>(M::kRows) * M::kRowBytes;
-}
 
 struct Repack {
   char* streams;
-  char* plain;  // A layer's four matrices, one after another; or the LM head.
-  int layer;    // kLayers stands for the LM head.
+  PlainRows plain;  // A layer's four matrices, one after another; or the LM head.
+  int layer;        // kLayers stands for the LM head.
   int pack;
 };
+
+struct GlobalMemory {
+  const char* base;
+
+  template <int N>
+  DEVICE Words<N> read(u32 offset) const { return view<Words<N>>(base + offset); }
+};
+
+// A warp takes a step at a time; kRepackShares thread blocks share each stream. `pieces` counts those of the
+// earlier matrices in `job.plain`.
+template <class M>
+DEVICE void repack_matrix(const Repack& job, char*& stream, u64& pieces) {
+  using Format = typename M::Format;
+  constexpr int kWarps = kRepackThreads / 32;
+  const int block = ptx::block() / kRepackShares, rows = M::rows(block), lane = ptx::thread() % 32;
+  const int mine = ptx::block() % kRepackShares * kWarps + ptx::thread() / 32;
+  for (int i = mine; i < ceil_div(rows, kTileRows) * M::kSteps; i += kRepackShares * kWarps) {
+    const int top = i / M::kSteps * kTileRows, step = i % M::kSteps, height = lesser(kTileRows, rows - top);
+    char* at = stream + M::bytes_of(top) + step * Format::step_bytes(height);
+    Format packed = {};
+    if (!job.pack) packed.template load<M::kHalves>(GlobalMemory{at}, 0, height, lane);
+    UNROLL for (int half = 0; half < M::kHalves; half++) {
+      if (Format::row(lane, half) >= height) continue;
+      const u64 piece = pieces + static_cast<u64>(M::stored_row(M::first(block) + top + Format::row(lane, half))) * M::kSteps + step;
+      if (job.pack) {
+        Format::store(at, height, lane, half, job.plain, piece);
+        continue;
+      }
+      UNROLL for (int part = 0; part < Format::kParts; part++) {
+        const u64 column = (piece * Format::kParts + part) * kPartColumns + lane % 4 * 8;
+        view<Words<4>>(job.plain.values + 2 * column) = operand_order(packed.operand(half, part));
+      }
+    }
+  }
+  stream += M::bytes(block);
+  pieces += static_cast<u64>(M::kRows) * M::kSteps;
+}
 
 KERNEL(kRepackThreads) repack(BY_VALUE Repack job) {
   const int block = ptx::block() / kRepackShares;
   char* stream = job.streams + stream_start(block) + static_cast<u64>(job.layer) * layer_bytes(block);
-  char* plain = job.plain;
-  if (job.layer == kLayers) return repack_matrix<Head>(stream, plain, job.pack);
-  repack_matrix<Qkv>(stream, plain, job.pack);
-  repack_matrix<Out>(stream, plain, job.pack);
-  repack_matrix<GateUp>(stream, plain, job.pack);
-  repack_matrix<Down>(stream, plain, job.pack);
+  u64 pieces = 0;
+  if (job.layer == kLayers) return repack_matrix<Head>(job, stream, pieces);
+  repack_matrix<Qkv>(job, stream, pieces);
+  repack_matrix<Out>(job, stream, pieces);
+  repack_matrix<GateUp>(job, stream, pieces);
+  repack_matrix<Down>(job, stream, pieces);
 }

@@ -44,7 +44,8 @@ struct RingReader {
     for (; arrived < bytes; arrived += kSlotBytes, next.advance()) wait_until_full(launch, next);
     trace.on_weights += trace.now() - start;
   }
-  DEVICE Words<4> read(u32 offset) const { return view<Words<4>>(shared().ring + wrap(cursor + offset)); }
+  template <int N>
+  DEVICE Words<N> read(u32 offset) const { return view<Words<N>>(shared().ring + wrap(cursor + offset)); }
   DEVICE void release(u32 bytes) {
     ptx::sync_warp();
     const u32 slot = cursor / kSlotBytes + lane();

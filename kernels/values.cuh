@@ -6,6 +6,6 @@ constexpr float kLog2E = 1.4426950408889634f;
 
 template <int N>
 DEVICE float half_at(const Words<N>& pairs, int i) {
-  return i % 2 ? Format::high(pairs.at[i / 2]) : Format::low(pairs.at[i / 2]);
+  return i % 2 ? Half::high(pairs.at[i / 2]) : Half::low(pairs.at[i / 2]);
 }
-DEVICE float widen(u16 half) { return Format::low(half); }
+DEVICE float widen(u16 half) { return Half::low(half); }

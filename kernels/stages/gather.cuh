@@ -2,18 +2,18 @@
 #pragma once
 #include "../mail.cuh"
 
-// How a warp's lanes cover its steps of a vector, `Width` columns a lane at a time.
-template <int Columns, int Width>
+// How a warp's lanes cover its steps of a matrix's input, `Width` columns a lane at a time.
+template <class M, int Width>
 struct Cover {
-  static constexpr int kLanesPerStep = kStepColumns / Width;
+  static constexpr int kLanesPerStep = M::kStepColumns / Width;
   static constexpr int kStepsPerLoad = 32 / kLanesPerStep;
-  static constexpr int kLoads = ceil_div(Columns / kStepColumns, kWarps * kStepsPerLoad);
+  static constexpr int kLoads = ceil_div(M::kSteps, kWarps * kStepsPerLoad);
 
   static DEVICE int column(int load) {
     const int step = (load * kStepsPerLoad + lane() / kLanesPerStep) * kWarps + warp();
-    return step * kStepColumns + lane() % kLanesPerStep * Width;
+    return step * M::kStepColumns + lane() % kLanesPerStep * Width;
   }
-  static DEVICE bool has(int load) { return load + 1 < kLoads || column(load) < Columns; }
+  static DEVICE bool has(int load) { return load + 1 < kLoads || column(load) < M::kColumns; }
 };
 
 // What a gather returns. `settle` finishes its work, where the product can overlap that with its own, and gives
@@ -25,18 +25,18 @@ struct Normed {
   float squares;  // This lane's; in a narrow format, the warp's.
 
   // A narrow format would overflow or underflow on a bare residual, so each warp scales its own steps.
-  DEVICE float scale() const { return Format::kNarrowRange ? 16 * ptx::rsqrt(squares + 1e-20f) : 1; }
+  DEVICE float scale() const { return Half::kNarrowRange ? 16 * ptx::rsqrt(squares + 1e-20f) : 1; }
   DEVICE float settle() const {
-    shared().squares[warp()] = Format::kNarrowRange ? squares : warp_sum(squares);
-    return Format::kNarrowRange ? ptx::divide(1, scale()) : 1;
+    shared().squares[warp()] = Half::kNarrowRange ? squares : warp_sum(squares);
+    return Half::kNarrowRange ? ptx::divide(1, scale()) : 1;
   }
 };
 
 // The residual times a norm's weights: from `mailbox` or, if not `posted`, from the current token's embedding.
 // Dividing by the root mean square commutes with the product, so that waits for the sums: see inverse_rms.
-template <int Bit>
+template <class M, int Bit>
 DEVICE Normed gather_normed(State& state, const u32* mailbox, u32 tag, const u16* norm, bool posted = true) {
-  using Mine = Cover<kHidden, 4>;
+  using Mine = Cover<M, 4>;
   Words<2> weights[Mine::kLoads] = {};
   UNROLL for (int i = 0; i < Mine::kLoads; i++) {
     if (Mine::has(i)) weights[i] = ptx::load_early<2>(norm + Mine::column(i));
@@ -62,11 +62,11 @@ DEVICE Normed gather_normed(State& state, const u32* mailbox, u32 tag, const u16
   UNROLL for (auto& four : values) {
     UNROLL for (float value : four) squares += value * value;
   }
-  const Normed normed = {Format::kNarrowRange ? warp_sum(squares) : squares};
+  const Normed normed = {Half::kNarrowRange ? warp_sum(squares) : squares};
   UNROLL for (int i = 0; i < Mine::kLoads; i++) {
     float x[4];
     UNROLL for (int j = 0; j < 4; j++) x[j] = values[i][j] * normed.scale() * half_at(weights[i], j);
-    if (Mine::has(i)) view<Words<2>>(shared().x + Mine::column(i)) = {Format::pack(x[0], x[1]), Format::pack(x[2], x[3])};
+    if (Mine::has(i)) view<Words<2>>(shared().x + Mine::column(i)) = {Half::pack(x[0], x[1]), Half::pack(x[2], x[3])};
   }
   return normed;
 }
@@ -75,7 +75,7 @@ DEVICE Normed gather_normed(State& state, const u32* mailbox, u32 tag, const u16
 DEVICE float inverse_rms() { return ptx::rsqrt(tree_sum<kWarps>(shared().squares) * (1.0f / kTrueHidden) + kRmsEps); }
 
 DEVICE Plain gather_activations(State& state) {
-  using Mine = Cover<kIntermediate, 8>;
+  using Mine = Cover<Down, 8>;
   await_hint<3>(state);
   Letter<4> letters[Mine::kLoads];
   UNROLL for (int i = 0; i < Mine::kLoads; i++) {

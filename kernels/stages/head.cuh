@@ -17,7 +17,7 @@ DEVICE u32 project_head(State& state, int step) {
   const Launch& launch = state.launch;
   u32 news = 0;
   project<Head>(
-      state, [&] { return gather_normed<0>(state, inbox(state).after_mlp, state.tag, launch.final_norm); },
+      state, [&] { return gather_normed<Head, 0>(state, inbox(state).after_mlp, state.tag, launch.final_norm); },
       [&](int index, const float* sums) {
         const int id = first_id() + index;
         const float logit = sums[0] * inverse_rms();

@@ -18,7 +18,7 @@ DEVICE void add_to_residual(const State& state, int index, float sum, const u16*
 
 DEVICE void project_qkv(State& state, const LayerVectors& vectors, bool first_layer) {
   project<Qkv>(
-      state, [&] { return gather_normed<0>(state, inbox(state).after_mlp, state.tag ^ 1, vectors.attention_norm, !first_layer); },
+      state, [&] { return gather_normed<Qkv, 0>(state, inbox(state).after_mlp, state.tag ^ 1, vectors.attention_norm, !first_layer); },
       [&](int index, const float* sums) {
         publish_float(state.launch.mail->qkv + Qkv::first(ptx::block()) + index, sums[0] * inverse_rms(), state.tag);
       });
@@ -34,7 +34,7 @@ DEVICE void project_out(State& state, const LayerVectors& vectors, const Spread&
 
 DEVICE void project_gate_up(State& state, const LayerVectors& vectors) {
   project<GateUp>(
-      state, [&] { return gather_normed<2>(state, inbox(state).after_attention, state.tag, vectors.mlp_norm); },
+      state, [&] { return gather_normed<GateUp, 2>(state, inbox(state).after_attention, state.tag, vectors.mlp_norm); },
       [&](int index, const float* sums) {
         const int row = GateUp::first(ptx::block()) + index;
         const float scale = inverse_rms();

@@ -30,7 +30,7 @@ struct HeadVector {
       at[2 + i] = at[2 + i] * cos + low * sin;
     }
   }
-  DEVICE u32 pair(int half) const { return Format::pack(at[2 * half], at[2 * half + 1]); }
+  DEVICE u32 pair(int half) const { return Half::pack(at[2 * half], at[2 * half + 1]); }
   DEVICE void store(u16* to) const {
     UNROLL for (int half = 0; half < 2; half++) view<u32>(to + channel(half)) = pair(half);
   }

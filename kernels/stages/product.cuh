@@ -1,39 +1,62 @@
 // The block's rows of a matrix times a vector, on tensor cores. Warps split the columns, and their sums meet in
 // shared memory in a fixed order.
+//
+// One instruction multiplies eight rows by a part's 32 columns. The first operand's upper half holds some columns
+// of those rows and its lower half the others; even and odd columns of the second operand hold the matching
+// inputs. So lane (g, t) finds row g's sum in two of its four results.
 #pragma once
 #include "../state.cuh"
-#include "../values.cuh"
 
-// One instruction multiplies eight rows by a step's 32 columns, straight from one 16-byte load a lane. The operand's
-// upper half holds some columns of those rows and its lower half the others; even and odd columns of the second
-// operand hold the matching inputs. So lane (g, t) finds row g's sum in two of its four results.
-// Rows past a short tile's end hold other data, and their sums are dropped.
 template <class M>
-struct Step {
-  static constexpr int kHalves = M::kMostRows > 8 ? 2 : 1;
-  Words<4> halves[kHalves];
+struct Operands {
+  Words<4> at[M::kParts][M::kHalves];
 
-  DEVICE void load(const RingReader& ring, u32 offset) {
-    UNROLL for (int i = 0; i < kHalves; i++) halves[i] = ring.read(offset + lane() * 16 + i * 8 * kPieceBytes);
+  DEVICE void load(const RingReader& ring, u32 offset, int height) {
+    typename M::Format packed;
+    packed.template load<M::kHalves>(ring, offset, height, lane());
+    UNROLL for (int part = 0; part < M::kParts; part++) {
+      UNROLL for (int half = 0; half < M::kHalves; half++) at[part][half] = packed.operand(half, part);
+    }
   }
 };
 
-DEVICE Words<2> input_of(int step) {
-  return view<Words<2>>(shared().x + step * kStepColumns + lane() % 4 * 8 + lane() / 4 % 2 * 4);
-}
+// A warp's steps among the next `Steps`: the i-th is step i * kWarps + warp. Where that is one too many, the warp
+// takes a real step again, and multiplies it by zero.
+template <class M, int Steps>
+struct Share {
+  static constexpr int kCount = ceil_div(Steps, kWarps);
+  Words<2> inputs[kCount][M::kParts];
+
+  static DEVICE bool has(const State& state, int i) { return (i + 1) * kWarps <= Steps || i * kWarps + state.warp < Steps; }
+  static DEVICE int step(const State& state, int i) { return has(state, i) ? i * kWarps + state.warp : 0; }
+
+  DEVICE void load_inputs(const State& state, int first) {
+    const u16* mine = shared().x + (first + state.warp) * M::kStepColumns + lane() % 4 * 8 + lane() / 4 % 2 * 4;
+    UNROLL for (int i = 0; i < kCount; i++) {
+      UNROLL for (int part = 0; part < M::kParts; part++) {
+        const u16* from = mine + i * kWarps * M::kStepColumns + part * kPartColumns;
+        inputs[i][part] = has(state, i) ? view<Words<2>>(from) : Words<2>{};
+      }
+    }
+  }
+};
 
 template <class M>
 struct TileSums {
-  Floats<4> sums[Step<M>::kHalves][2] = {};  // Two chains, to overlap the instruction's latency.
+  Floats<4> sums[M::kHalves][2] = {};  // Two chains, to overlap the instruction's latency.
 
-  DEVICE void add(int index, const Step<M>& step, Words<2> x) {
-    UNROLL for (int i = 0; i < Step<M>::kHalves; i++) Format::mma(sums[i][index % 2], step.halves[i], x);
+  DEVICE void add(int index, const Operands<M>& operands, const Words<2> (&inputs)[M::kParts]) {
+    UNROLL for (int part = 0; part < M::kParts; part++) {
+      UNROLL for (int half = 0; half < M::kHalves; half++) {
+        Half::mma(sums[half][(index * M::kParts + part) % 2], operands.at[part][half], inputs[part]);
+      }
+    }
   }
-  // The four lanes of a row hold the same sum. One stores row g, and its neighbour row g + 8.
+  // Four lanes hold each sum, so neighbours store one of their two rows each.
   DEVICE void keep(const State& state, int top, float factor) const {
     const auto total = [&](int i) { return (sums[i][0].at[0] + sums[i][0].at[3]) + (sums[i][1].at[0] + sums[i][1].at[3]); };
-    const float sum = lane() % 2 ? total(Step<M>::kHalves - 1) : total(0);
-    shared().partial[state.partial_set][warp()][top + lane() / 4 + lane() % 2 * 8] = sum * factor;
+    const float sum = lane() % 2 ? total(M::kHalves - 1) : total(0);
+    shared().partial[state.partial_set][warp()][top + M::Format::row(lane(), lane() % 2)] = sum * factor;
   }
 };
 
@@ -60,33 +83,32 @@ DEVICE void finish_batch(State& state, int first, int rows, Emit emit) {
 // frees its slots for the feeder.
 template <class M>
 struct Resident {
+  using Mine = Share<M, M::kSteps>;
   static constexpr int kTiles = ceil_div(M::kMostRows, kTileRows);
-  static constexpr int kSteps = ceil_div(M::kSteps, kWarps);
-  static constexpr bool kFits = kTiles * kSteps * Step<M>::kHalves * 4 <= kResidentRegisters &&
-                                kTiles * kTileRows <= kBatchRows && M::kMostRows * M::kRowBytes <= RingReader::kReach;
+  static constexpr bool kFits = kTiles * Mine::kCount * sizeof(Operands<M>) / 4 <= kResidentRegisters &&
+                                kTiles * kTileRows <= kBatchRows && M::bytes_of(M::kMostRows) <= RingReader::kReach;
 
   template <class Gather, class Emit>
   static DEVICE void project(State& state, Gather gather, Emit emit) {
     const int rows = M::rows(ptx::block());
-    Step<M> steps[kTiles][kSteps];
-    state.ring.await(state.launch, state.trace, rows * M::kRowBytes);
+    Operands<M> operands[kTiles][Mine::kCount];
+    state.ring.await(state.launch, state.trace, M::bytes_of(rows));
     UNROLL for (int tile = 0; tile < kTiles; tile++) {
       const int height = greater(0, lesser(kTileRows, rows - tile * kTileRows));
-      UNROLL for (int i = 0; i < kSteps; i++) {
-        // A warp with one step fewer loads a real one again, and multiplies it by zero.
-        const int step = (i + 1) * kWarps <= M::kSteps ? i * kWarps + state.warp : lesser(i * kWarps + state.warp, M::kSteps - 1);
-        steps[tile][i].load(state.ring, tile * kTileRows * M::kRowBytes + step * height * kPieceBytes);
+      UNROLL for (int i = 0; i < Mine::kCount; i++) {
+        const u32 offset = M::bytes_of(tile * kTileRows) + Mine::step(state, i) * M::Format::step_bytes(height);
+        operands[tile][i].load(state.ring, offset, height);
       }
     }
-    state.ring.release(rows * M::kRowBytes);
+    state.ring.release(M::bytes_of(rows));
 
     const auto input = gather();
     ptx::sync_warp();
+    Mine mine;
+    mine.load_inputs(state, 0);
     TileSums<M> sums[kTiles];
-    UNROLL for (int i = 0; i < kSteps; i++) {
-      const int step = i * kWarps + state.warp;
-      const Words<2> x = (i + 1) * kWarps <= M::kSteps || step < M::kSteps ? input_of(step) : Words<2>{};
-      UNROLL for (int tile = 0; tile < kTiles; tile++) sums[tile].add(i, steps[tile][i], x);
+    UNROLL for (int i = 0; i < Mine::kCount; i++) {
+      UNROLL for (int tile = 0; tile < kTiles; tile++) sums[tile].add(i, operands[tile][i], mine.inputs[i]);
     }
     const float factor = input.settle();
     UNROLL for (int tile = 0; tile < kTiles; tile++) sums[tile].keep(state, tile * kTileRows, factor);
@@ -97,21 +119,19 @@ struct Resident {
 // A large matrix is multiplied as it streams in, kRoundSteps steps at a time.
 template <class M>
 struct Streamed {
-  static constexpr int kRoundSteps = kWarps * kDepth;
-  static_assert(kRoundSteps * kTileRows * kPieceBytes <= RingReader::kReach, "a round must fit the ring");
+  static constexpr int kRoundSteps = kWarps * (M::kParts == 1 ? kDepth : kQuantisedDepth);
+  static_assert(kRoundSteps * M::Format::step_bytes(kTileRows) <= RingReader::kReach, "a round must fit the ring");
 
   template <int Steps>
-  static DEVICE void round(State& state, int first, u32 step_bytes, TileSums<M>& sums) {
-    constexpr int kMine = ceil_div(Steps, kWarps);
-    const auto mine = [&](int i) { return (i + 1) * kWarps <= Steps || i * kWarps + state.warp < Steps; };
-    Step<M> steps[kMine];
-    Words<2> x[kMine];
-    UNROLL for (int i = 0; i < kMine; i++) x[i] = mine(i) ? input_of(first + i * kWarps + state.warp) : Words<2>{};
+  static DEVICE void round(State& state, int first, int height, TileSums<M>& sums) {
+    using Mine = Share<M, Steps>;
+    const u32 step_bytes = M::Format::step_bytes(height);
+    Mine mine;
+    mine.load_inputs(state, first);
+    Operands<M> operands[Mine::kCount];
     state.ring.await(state.launch, state.trace, Steps * step_bytes);
-    UNROLL for (int i = 0; i < kMine; i++) steps[i].load(state.ring, (i * kWarps + state.warp) * step_bytes);
-    UNROLL for (int i = 0; i < kMine; i++) {
-      if (mine(i)) sums.add(i, steps[i], x[i]);
-    }
+    UNROLL for (int i = 0; i < Mine::kCount; i++) operands[i].load(state.ring, Mine::step(state, i) * step_bytes, height);
+    UNROLL for (int i = 0; i < Mine::kCount; i++) sums.add(i, operands[i], mine.inputs[i]);
     state.ring.release(Steps * step_bytes);
   }
 
@@ -124,12 +144,10 @@ struct Streamed {
     ROLLED for (int first = 0; first < rows; first += kBatchRows) {
       const int batch = lesser(kBatchRows, rows - first);
       ROLLED for (int top = 0; top < batch; top += kTileRows) {
-        const u32 step_bytes = lesser(kTileRows, batch - top) * kPieceBytes;
+        const int height = lesser(kTileRows, batch - top);
         TileSums<M> sums;
-        ROLLED for (int step = 0; step < M::kSteps - kRest; step += kRoundSteps) {
-          round<kRoundSteps>(state, step, step_bytes, sums);
-        }
-        if constexpr (kRest > 0) round<kRest>(state, M::kSteps - kRest, step_bytes, sums);
+        ROLLED for (int step = 0; step < M::kSteps - kRest; step += kRoundSteps) round<kRoundSteps>(state, step, height, sums);
+        if constexpr (kRest > 0) round<kRest>(state, M::kSteps - kRest, height, sums);
         sums.keep(state, top, factor);
       }
       finish_batch<M>(state, first, batch, emit);

@@ -58,8 +58,8 @@ struct Parts {
       const float weight = ptx::exp2(score(i) - most);
       mass += weight;
       UNROLL for (int j = 0; j < 4; j++) {
-        sums[2 * j] += weight * Format::low(mixed[i].word(j));
-        sums[2 * j + 1] += weight * Format::high(mixed[i].word(j));
+        sums[2 * j] += weight * Half::low(mixed[i].word(j));
+        sums[2 * j + 1] += weight * Half::high(mixed[i].word(j));
       }
     }
     return mass;
@@ -92,7 +92,7 @@ DEVICE void merge_wide(State& state, const Spread& spread) {
 
 template <int Count>
 DEVICE void gather_splits(State& state, const Spread& spread) {
-  using Mine = Cover<kQDim, 8>;
+  using Mine = Cover<Out, 8>;
   const u32 tag = spread.narrow_tag(state);
   const Split* splits = inbox(state).narrow + spread.narrow_index();
   ROLLED for (int load = 0; load < Mine::kLoads; load++) {
@@ -105,7 +105,7 @@ DEVICE void gather_splits(State& state, const Spread& spread) {
     float sums[8] = {};
     const float scale = ptx::divide(1, parts.weigh(parts.peak(), sums));
     Words<4> x;
-    UNROLL for (int j = 0; j < 4; j++) x.at[j] = Format::pack(sums[2 * j] * scale, sums[2 * j + 1] * scale);
+    UNROLL for (int j = 0; j < 4; j++) x.at[j] = Half::pack(sums[2 * j] * scale, sums[2 * j + 1] * scale);
     if (Mine::has(load)) view<Words<4>>(shared().x + column) = x;
   }
 }

@@ -5,8 +5,8 @@
 #pragma once
 #include "splits.cuh"
 
-constexpr int kHeadSteps = kHeadDim / kStepColumns;
-static_assert(kHeadDim % kStepColumns == 0 && kHeadDim <= 128 && kUnitHeads <= lesser(8, kWarps), "see the plan");
+constexpr int kHeadSteps = kHeadDim / kPartColumns;
+static_assert(kHeadDim % kPartColumns == 0 && kHeadDim <= 128 && kUnitHeads <= lesser(8, kWarps), "see the plan");
 
 // One KV head of one layer.
 struct Cached {
@@ -39,13 +39,13 @@ struct Tile {
   DEVICE void load_keys(const Cached& cached, int tile) {
     UNROLL for (int i = 0; i < 2; i++) {
       const u16* row = cached.keys + cached.offset(tile, lane() / 4 + 8 * i) + lane() % 4 * 8;
-      UNROLL for (int step = 0; step < kHeadSteps; step++) keys[i][step] = ptx::load_relaxed<4>(row + step * kStepColumns);
+      UNROLL for (int step = 0; step < kHeadSteps; step++) keys[i][step] = ptx::load_relaxed<4>(row + step * kPartColumns);
     }
   }
   DEVICE void load_values(const Cached& cached, int tile) {
     UNROLL for (int i = 0; i < 4; i++) {
       const u16* row = cached.values + cached.offset(tile, position_of(i)) + lane() / 4 * 4;
-      UNROLL for (int step = 0; step < kHeadSteps; step++) values[i][step] = ptx::load_relaxed<2>(row + step * kStepColumns);
+      UNROLL for (int step = 0; step < kHeadSteps; step++) values[i][step] = ptx::load_relaxed<2>(row + step * kPartColumns);
     }
   }
 };
@@ -63,11 +63,11 @@ struct Softmax {
     const u16* query = shared().attention.queries[lesser(lane() / 4, kUnitHeads - 1)] + lane() % 4 * 8;
     Floats<4> dots[2][2] = {};
     UNROLL for (int step = 0; step < kHeadSteps; step++) {
-      const auto q = view<Words<4>>(query + step * kStepColumns);
+      const auto q = view<Words<4>>(query + step * kPartColumns);
       UNROLL for (int i = 0; i < 2; i++) {
         UNROLL for (int j = 0; j < 2; j++) {
           const Words<4>& k = tile.keys[i][step];
-          Format::mma(dots[i][j], q, {k.at[2 * j], k.at[2 * j + 1]});
+          Half::mma(dots[i][j], q, {k.at[2 * j], k.at[2 * j + 1]});
         }
       }
     }
@@ -82,7 +82,7 @@ struct Softmax {
     peak = most;
     UNROLL for (float& weight : scores) weight = ptx::exp2(weight - most);
     mass += tree_sum<4>(scores);
-    return {Format::pack(scores[0], scores[1]), Format::pack(scores[2], scores[3])};
+    return {Half::pack(scores[0], scores[1]), Half::pack(scores[2], scores[3])};
   }
 
   DEVICE void mix(const Tile& tile, Words<2> weights) {
@@ -91,7 +91,7 @@ struct Softmax {
         const auto v = [&](int i) { return tile.values[i][step].at[j]; };
         const Words<4> transposed = {ptx::low_halves(v(0), v(1)), ptx::high_halves(v(0), v(1)),
                                      ptx::low_halves(v(2), v(3)), ptx::high_halves(v(2), v(3))};
-        Format::mma(mixed[step][j], transposed, weights);
+        Half::mma(mixed[step][j], transposed, weights);
       }
     }
   }
@@ -102,7 +102,7 @@ struct Softmax {
       const int head = lane() % 4 * 2 + i;
       if (head >= kUnitHeads) continue;
       UNROLL for (int step = 0; step < kHeadSteps; step++) {
-        view<Floats<4>>(to.mixed[warp()][head] + step * kStepColumns + lane() / 4 * 4) = {
+        view<Floats<4>>(to.mixed[warp()][head] + step * kPartColumns + lane() / 4 * 4) = {
             mixed[step][0].at[i], mixed[step][0].at[2 + i], mixed[step][1].at[i], mixed[step][1].at[2 + i]};
       }
     }

@@ -1,11 +1,10 @@
 import pytest
 
-from monokernel.cuda.runtime import CudaRuntime
-
+from .rig import CARDS, gpu_as
 from .twin import TwinRuntime
 
 
-@pytest.fixture(scope="module", params=["twin", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.fixture(scope="module", params=["twin", *(pytest.param(name, marks=pytest.mark.gpu) for name in CARDS)])
 def make_runtime(request):
-    """Tests that take this run twice: on the CPU twin, which takes the given limits, and on the whole GPU."""
-    return TwinRuntime if request.param == "twin" else lambda **limits: CudaRuntime()
+    """Tests that take this run on the CPU twin, with the given limits, and on the GPU as each of CARDS."""
+    return TwinRuntime if request.param == "twin" else lambda **limits: gpu_as(request.param)

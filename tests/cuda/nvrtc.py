@@ -1,23 +1,12 @@
 """NVRTC with no GPU and no driver, which CuPy's compiler needs."""
 
 import ctypes
-import re
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
 import pytest
 
 from monokernel.cuda.source import OPTIONS
-
-
-@dataclass(frozen=True)
-class Compiled:
-    cubin: bytes
-    log: str
-
-    def figure(self, pattern):
-        return int(re.search(pattern, self.log)[1])
 
 
 @cache
@@ -32,6 +21,7 @@ def library():
 
 
 def compile_program(program, capability):
+    """Returns the compiler's report."""
     nvrtc, handle = library(), ctypes.c_void_p()
     assert nvrtc.nvrtcCreateProgram(ctypes.byref(handle), program.source.encode(), b"kernel.cu", 0, None, None) == 0
     # CuPy adds -ftz to every compilation.
@@ -40,15 +30,10 @@ def compile_program(program, capability):
         handle, len(options), (ctypes.c_char_p * len(options))(*map(str.encode, options))
     )
 
-    def read(part):
-        size = ctypes.c_size_t()
-        getattr(nvrtc, f"nvrtcGet{part}Size")(handle, ctypes.byref(size))
-        buffer = ctypes.create_string_buffer(size.value)
-        getattr(nvrtc, f"nvrtcGet{part}")(handle, buffer)
-        return buffer.raw
-
-    log = read("ProgramLog").rstrip(b"\0").decode()
-    assert status == 0, log
-    compiled = Compiled(read("CUBIN"), log)
+    size = ctypes.c_size_t()
+    nvrtc.nvrtcGetProgramLogSize(handle, ctypes.byref(size))
+    log = ctypes.create_string_buffer(size.value)
+    nvrtc.nvrtcGetProgramLog(handle, log)
     nvrtc.nvrtcDestroyProgram(ctypes.byref(handle))
-    return compiled
+    assert status == 0, log.value.decode()
+    return log.value.decode()

@@ -8,10 +8,24 @@ from monokernel.backend import Job
 from monokernel.cuda.backend import KernelBackend
 from monokernel.cuda.decoder import Steps
 from monokernel.cuda.plan import Tuning
+from monokernel.cuda.runtime import CudaRuntime
 from monokernel.eager.model import Model, cache_shape
 from monokernel.request import Sampling
 from monokernel.spec import ModelSpec, Rope
 from monokernel.weights import RandomWeights
+
+# Only the rounding of each product's input differs: 2**-8 in BF16 and 2**-11 in FP16, grown over two layers.
+TOLERANCE = {"bfloat16": 0.02, "float16": 0.003}
+
+# The GPU as it is, and posing as a consumer card: the portable feeder, a short ring, and few SMs.
+CARDS = {"gpu": {}, "small card": {"capability": (8, 6), "shared_bytes": 99 * 1024, "sms": 28}}
+
+
+def gpu_as(card):
+    runtime = CudaRuntime()
+    limits = {name: min(limit, getattr(runtime.gpu, name)) for name, limit in CARDS[card].items()}
+    runtime.gpu = replace(runtime.gpu, **limits)
+    return runtime
 
 
 def make_spec(hidden=64, intermediate=96, heads=2, kv_heads=1, head_dim=32, vocab=331, windows=(0, 0), **flags):
@@ -84,7 +98,7 @@ def forced_logits(backend, tokens, prefilled=0, decoder=None):
 
 class Rig:
     def __init__(self, weights, runtime, context=256, **tuning):
-        self.weights = weights if isinstance(weights, RandomWeights) else RandomWeights(weights)
+        self.weights = RandomWeights(weights) if isinstance(weights, ModelSpec) else weights
         self.spec, self.runtime = self.weights.spec, runtime
         self.backend = KernelBackend(self.weights, context, runtime=runtime, tuning=Tuning(**tuning))
 

@@ -7,7 +7,7 @@ from monokernel import Engine, Request
 from monokernel.cuda.backend import KernelBackend
 from tests.support.checkpoints import load_weights, reference_logits, save_checkpoint
 
-from .rig import forced_logits, random_tokens
+from .rig import CARDS, forced_logits, gpu_as, random_tokens
 
 pytestmark = pytest.mark.gpu
 
@@ -51,18 +51,18 @@ def divergence(exact, logits):
 def test_family_is_as_close_to_fp32_as_transformers_in_16_bits(name, tmp_path):
     family, config = CHECKPOINTS[name]
     folder = save_checkpoint(tmp_path, family, device="cuda", tokens=400, **config)
-    backend = KernelBackend(load_weights(folder), 4400)
-    tokens = random_tokens(backend.plan.spec, 4400)
-    exact, rounded = (
-        reference_logits(folder, tokens, dtype, "cuda") for dtype in (torch.float32, getattr(torch, backend.dtype))
-    )
-    # From nothing; across the change to wide attention; and past 4,096, each after a prefill.
-    for first, end in ((0, 300), (2000, 2100), (4050, 4400)):
-        ours = divergence(exact[first:end], forced_logits(backend, tokens[:end], first))
-        theirs = divergence(exact[first:end], rounded[first:end])
-        print(f"{name}, {first}-{end}: mean KL {ours.mean():.2e}; transformers {theirs.mean():.2e}")
-        assert ours.mean() <= 1.5 * theirs.mean()
-        assert ours.max() <= 3 * theirs.max()
+    weights = load_weights(folder)
+    tokens, dtypes = random_tokens(weights.spec, 4400), (torch.float32, getattr(torch, weights.spec.dtype))
+    exact, rounded = (reference_logits(folder, tokens, dtype, "cuda") for dtype in dtypes)
+    for card in CARDS:
+        backend = KernelBackend(weights, 4400, runtime=gpu_as(card))
+        # From nothing; across the change to wide attention; and past 4,096, each after a prefill.
+        for first, end in ((0, 300), (2000, 2100), (4050, 4400)):
+            ours = divergence(exact[first:end], forced_logits(backend, tokens[:end], first))
+            theirs = divergence(exact[first:end], rounded[first:end])
+            print(f"{name}, {card}, {first}-{end}: mean KL {ours.mean():.2e}; transformers {theirs.mean():.2e}")
+            assert ours.mean() <= 1.5 * theirs.mean()
+            assert ours.max() <= 3 * theirs.max()
 
 
 QUESTIONS = [
@@ -81,16 +81,19 @@ def engine(real_model):
 
 
 @pytest.mark.real_model
-def test_the_real_model_is_as_close_to_fp32_as_transformers_in_bf16(engine, real_model):
-    ours, theirs = [], []
+@pytest.mark.parametrize("card", CARDS)
+def test_the_real_model_is_as_close_to_fp32_as_transformers_in_bf16(engine, real_model, card):
+    backend, ours, theirs = KernelBackend(load_weights(real_model), 1024, runtime=gpu_as(card)), [], []
     for seed, question in enumerate(QUESTIONS):
         request = Request(question, max_tokens=480, ignore_eos=True, temperature=0.7, seed=seed)
         tokens = [*engine.encode(request), *engine.generate(request).token_ids]
         exact = reference_logits(real_model, tokens, torch.float32, "cuda")
-        ours.append(divergence(exact, forced_logits(engine._backend, tokens)))
+        ours.append(divergence(exact, forced_logits(backend, tokens)))
         theirs.append(divergence(exact, reference_logits(real_model, tokens, torch.bfloat16, "cuda")))
     ours, theirs = torch.cat(ours), torch.cat(theirs)
-    print(f"SmolLM2, {len(ours)} positions: mean KL {ours.mean():.2e}; transformers in BF16 {theirs.mean():.2e}")
+    print(
+        f"SmolLM2, {card}, {len(ours)} positions: mean KL {ours.mean():.2e}; transformers in BF16 {theirs.mean():.2e}"
+    )
     assert len(ours) >= 2000
     assert ours.mean() <= 1.5 * theirs.mean()
 

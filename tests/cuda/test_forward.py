@@ -3,10 +3,7 @@
 import pytest
 import torch
 
-from .rig import Edited, Rig, forced_logits, make_spec, random_tokens
-
-# Only the rounding of each product's input differs: 2**-8 in BF16 and 2**-11 in FP16, grown over two layers.
-TOLERANCE = {"bfloat16": 0.02, "float16": 0.003}
+from .rig import TOLERANCE, Edited, Rig, forced_logits, make_spec, random_tokens
 
 EVERY_PART = {"qkv_bias": True, "out_bias": True, "mlp_bias": True, "qk_norm": True}
 CASES = {
@@ -20,7 +17,7 @@ CASES = {
     "fp16, head of 96, no grouping": (make_spec(96, 64, 5, 5, 96, dtype="float16", qk_norm=True), {}, {}),
     "head of 128, group of 12": (make_spec(64, 64, 12, 1, 128, qkv_bias=True), {"sms": 4}, {}),
     "asynchronous copies": (make_spec(160, 300), {"capability": (8, 6)}, {}),
-    "a few rows a block": (make_spec(32, 32, vocab=67), {"sms": 7}, {}),
+    "a few rows a block": (make_spec(32, 32, vocab=67), {"sms": 7}, {"row_multiple": 0}),
 }
 
 

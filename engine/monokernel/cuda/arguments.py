@@ -29,4 +29,7 @@ class Launch(ctypes.Structure):
 class Repack(ctypes.Structure):
     """kernels/repack.cuh describes the fields."""
 
-    _fields_ = (("streams", c_void_p), ("plain", c_void_p), ("layer", c_int), ("pack", c_int))
+    _fields_ = (
+        *((name, c_void_p) for name in ("streams", "values", "scales", "zeros")),
+        *((name, c_int) for name in ("layer", "pack")),
+    )

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from math import ceil
 
 from ..errors import BackendError
-from ..spec import ModelSpec
+from ..spec import GROUP, GROUP_BYTES, Format, ModelSpec
 from .probe import Gpu
 
-STEP_COLUMNS = 32
+_PART_COLUMNS = 32
 STREAM_ALIGNMENT = 256
 TOKEN_BITS = 24
 _FEWEST_SLOTS = 3
@@ -31,9 +31,9 @@ class Tuning:
     hoist_addresses: bool = False
     hints: int = 0
     slack: int = 0
-    scout: int = 0
-    backoff: int = 0
-    delay: int = 0
+    eager_ahead: int = 0
+    row_multiple: int = 4
+    quantised_depth: int = 3
     copies: int = 1
     ahead: int = 0
     pace: int = 1200
@@ -48,9 +48,13 @@ class Plan:
 
     def __post_init__(self) -> None:
         spec = self.spec
-        if spec.head_dim % STEP_COLUMNS or spec.head_dim > 128:
+        if spec.head_dim % _PART_COLUMNS or spec.head_dim > 128:
             raise BackendError(
                 f"the kernel runs heads of 32, 64, 96 or 128 channels; this model's have {spec.head_dim}"
+            )
+        if spec.q_dim % self._step_columns:
+            raise BackendError(
+                f"with quantised weights the kernel needs heads that total a multiple of {GROUP} channels"
             )
         if spec.vocab >= (1 << TOKEN_BITS) - 1:
             raise BackendError(f"the kernel runs vocabularies of under 2**{TOKEN_BITS} tokens, not {spec.vocab:,}")
@@ -68,16 +72,25 @@ class Plan:
     @property
     def hidden(self) -> int:
         """Padded with zeros to whole steps, as is `intermediate`."""
-        return _round_up(self.spec.hidden, STEP_COLUMNS)
+        return _round_up(self.spec.hidden, self._step_columns)
 
     @property
     def intermediate(self) -> int:
-        return _round_up(self.spec.intermediate, STEP_COLUMNS)
+        return _round_up(self.spec.intermediate, self._step_columns)
 
     @property
     def blocks(self) -> int:
-        """One for each SM, unless a matrix is too small to give each a row."""
-        return min(self.gpu.sms, self.hidden, self.intermediate // 2, self.spec.qkv_dim, self.spec.vocab)
+        """At most one for each SM, and none without a row of every matrix.
+
+        Each writes its own rows of the residual. Hand-offs are faster when those fill whole parts of a cache line,
+        and with fewer blocks to wait for, by more than the idle SMs cost.
+        """
+        most = min(self.gpu.sms, self.hidden, self.intermediate // 2, self.spec.qkv_dim, self.spec.vocab)
+        return (
+            ceil(self.hidden / _round_up(ceil(self.hidden / most), self.tuning.row_multiple))
+            if self.tuning.row_multiple
+            else most
+        )
 
     @property
     def threads(self) -> int:
@@ -85,7 +98,8 @@ class Plan:
 
     @property
     def bulk_copies(self) -> bool:
-        return self.gpu.capability >= (9, 0)
+        """Consumer Blackwell (12.x) takes the path that we can run, Ampere's."""
+        return (9, 0) <= self.gpu.capability < (12, 0)
 
     @property
     def unit_heads(self) -> int:
@@ -134,13 +148,25 @@ class Plan:
 
     @property
     def stream_bytes(self) -> int:
-        values = self.spec.layers * self.layer_values + self.spec.vocab * self.hidden
-        return 2 * values + self.blocks * STREAM_ALIGNMENT
+        """With room for the padding of each block's short tiles, and for a read past the last one."""
+
+        def room(rows: int, columns: int, format: Format | None) -> int:
+            if not format:
+                return 2 * rows * columns
+            return columns // GROUP * ((rows + self.blocks) * GROUP_BYTES[format] + 12 * self.blocks)
+
+        spec = self.spec
+        layers = spec.layers * sum(room(*shape, spec.layer_format) for shape in self.layer_shapes)
+        return layers + room(spec.vocab, self.hidden, spec.head_format) + self.blocks * STREAM_ALIGNMENT + 2048
 
     @property
     def trace_marks(self) -> int:
         """A step's start, then the end of each layer's five stages, of the LM head and of sampling."""
         return 3 + 5 * self.spec.layers
+
+    @property
+    def _step_columns(self) -> int:
+        return GROUP if self.spec.layer_format else _PART_COLUMNS
 
     @property
     def _workspace_bytes(self) -> int:

@@ -10,8 +10,6 @@ import torch
 
 from ..errors import BackendError
 
-_MAX_SHARED_OPT_IN, _WATCHDOG = "MaxSharedMemoryPerBlockOptin", "KernelExecTimeout"
-
 
 @dataclass(frozen=True)
 class Gpu:
@@ -42,9 +40,9 @@ def probe() -> Gpu:
         name=properties.name,
         capability=(properties.major, properties.minor),
         sms=properties.multi_processor_count,
-        shared_bytes=attributes[_MAX_SHARED_OPT_IN],
+        shared_bytes=attributes["MaxSharedMemoryPerBlockOptin"],
         memory_bytes=properties.total_memory,
-        watchdog=bool(attributes.get(_WATCHDOG)),
+        watchdog=bool(attributes.get("KernelExecTimeout")),
     )
 
 
@@ -52,8 +50,8 @@ def import_cupy(torch_cuda: str) -> ModuleType:
     """CuPy compiles with the NVRTC that PyTorch brings, so both must be for one major version of CUDA."""
     major = torch_cuda.split(".")[0]
     wanted = f"cupy-cuda{major}x"
-    installed = importlib.metadata.packages_distributions().get("cupy", [])
-    if others := sorted({name for name in installed if name.startswith("cupy-cuda") and name != wanted}):
+    installed = _installed_cupys()
+    if others := [name for name in installed if name != wanted]:
         raise BackendError(
             f"PyTorch is built for CUDA {torch_cuda}, but {' and '.join(others)} is installed; "
             f"run `pip uninstall {' '.join(others)} && pip install --force-reinstall {wanted}`"
@@ -68,6 +66,11 @@ def import_cupy(torch_cuda: str) -> ModuleType:
     except (RuntimeError, OSError, ImportError) as error:
         raise BackendError(f"CuPy can't load NVRTC for CUDA {major}; run `pip install '{wanted}[ctk]'`") from error
     return cupy
+
+
+def _installed_cupys() -> list[str]:
+    names = (f"cupy-cuda{major}x" for major in range(11, 16))
+    return [name for name in names if any(importlib.metadata.distributions(name=name))]
 
 
 def _why_no_cuda() -> str:

@@ -54,14 +54,13 @@ def decode_program(plan: Plan) -> Program:
         "fault_hand_off": arguments.FAULT_HAND_OFF,
         "fault_weights": arguments.FAULT_WEIGHTS,
     }
-    format_lines = ['#include "formats/half.cuh"', f"using Format = {'F16' if plan.dtype == 'float16' else 'Bf16'};"]
-    source = _render("decode", constants, format_lines, arguments.Launch)
+    source = _render("decode", constants, _types(plan), arguments.Launch)
     return Program("decode", source, plan.blocks, plan.threads, plan.shared_bytes, cooperative=True)
 
 
 def repack_program(plan: Plan) -> Program:
     constants = {**_layout(plan), "repack_threads": arguments.REPACK_THREADS, "repack_shares": arguments.REPACK_SHARES}
-    source = _render("repack", constants, [], arguments.Repack)
+    source = _render("repack", constants, _types(plan), arguments.Repack)
     return Program("repack", source, plan.blocks * arguments.REPACK_SHARES, arguments.REPACK_THREADS)
 
 
@@ -75,6 +74,14 @@ def _layout(plan: Plan) -> dict[str, float]:
         "stream_alignment": STREAM_ALIGNMENT,
         "hoist_addresses": plan.tuning.hoist_addresses,
     }
+
+
+def _types(plan: Plan) -> list[str]:
+    formats = {"LayerFormat": plan.spec.layer_format or "dense", "HeadFormat": plan.spec.head_format or "dense"}
+    lines = ['#include "formats/half.cuh"', f"using Half = {'F16' if plan.dtype == 'float16' else 'Bf16'};"]
+    for alias, name in formats.items():
+        lines += [f'#include "formats/{name}.cuh"', f"using {alias} = {name.title()};"]
+    return lines
 
 
 def _render(name: str, constants: dict[str, float], declarations: list[str], struct: type[ctypes.Structure]) -> str:

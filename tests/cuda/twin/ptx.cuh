@@ -55,6 +55,18 @@ inline float widen_f16(u16 half) {
   return (half & 0x7C00) == 0x7C00 ? from_bits(sign | 0x7F800000 | rest) : from_bits(sign | rest) * 0x1p112f;
 }
 
+inline u32 extend_low_bytes(u32 x) { return low_halves(static_cast<signed char>(x), static_cast<signed char>(x >> 8)); }
+inline u32 extend_high_bytes(u32 x) { return extend_low_bytes(x >> 16); }
+inline u32 mask_and_set(u32 x, u32 mask, u32 set) { return (x & mask) | set; }
+inline u32 fma_bf16(u32 a, u32 b, u32 c) {
+  const auto half = [&](int shift) { return widen_bf16(a >> shift) * widen_bf16(b >> shift) + widen_bf16(c >> shift); };
+  return pack_bf16(half(0), half(16));
+}
+inline u32 fma_f16(u32 a, u32 b, u32 c) {
+  const auto half = [&](int shift) { return widen_f16(a >> shift) * widen_f16(b >> shift) + widen_f16(c >> shift); };
+  return pack_f16(half(0), half(16));
+}
+
 template <class Widen>
 void mma(Floats<4>& c, Words<4> a, Words<2> b, Widen widen) {
   struct Operands {

@@ -1,0 +1,65 @@
+"""What needs a process of its own on a GPU: the memory checker, and a fault that takes the context with it."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.gpu
+
+SETUP = """
+from dataclasses import replace
+from monokernel.quantise import quantise
+from monokernel.request import Sampling
+from monokernel.weights import RandomWeights
+from tests.cuda.rig import CARDS, Rig, gpu_as, make_spec, random_tokens
+spec = make_spec(552, 1111, 6, 2, 64, 1009, (0, 100), qkv_bias=True, out_bias=True, mlp_bias=True, qk_norm=True)
+"""
+
+EVERY_PATH = """
+from monokernel.cuda import prefill
+prefill._Recorder = lambda: lambda work: work  # Graphs need the caching allocator, which would hide overruns.
+sampling = Sampling(temperature=0.8, top_k=30, top_p=0.9, min_p=0.01, repetition_penalty=1.1)
+plain = RandomWeights(spec)
+for weights, card in [(plain, "gpu"), (plain, "small card"), (quantise(plain, "int4"), "gpu")]:
+    rig = Rig(weights, gpu_as(card), context=400, wide_from=320)
+    for length in (2, 200, 396):
+        print(len(rig.generate(random_tokens(spec, length), 4, sampling, logprobs=1)), end=" ")
+"""
+
+A_BLOCK_IS_MISSING = """
+from monokernel.errors import DeviceLostError
+runtime = gpu_as("gpu")
+compile = runtime.compile
+runtime.compile = lambda program: compile(replace(program, blocks=program.blocks - program.cooperative))
+try:
+    Rig(spec, runtime).generate([1, 2], 4)
+except DeviceLostError as error:
+    print(error)
+"""
+
+
+def run(script, *launcher, **environment):
+    environment = (
+        os.environ | environment | {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[2]), *sys.path])}
+    )
+    command = [*launcher, sys.executable, "-c", SETUP + script]
+    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300, check=False)
+
+
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer, of the CUDA toolkit")
+def test_memcheck_is_clean():
+    ours = ["--kernel-name", "kns=decode", "--kernel-name", "kns=repack"]
+    # CuPy probes the driver with calls that may fail harmlessly.
+    launcher = ["compute-sanitizer", "--tool", "memcheck", "--report-api-errors", "no", *ours]
+    done = run(EVERY_PATH, *launcher, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
+    assert "4 " * 9 in done.stdout, done.stdout[-2000:] + done.stderr[-2000:]
+    assert "ERROR SUMMARY: 0 errors" in done.stdout, done.stdout[-4000:]
+
+
+def test_a_hand_off_that_never_arrives_ends_in_an_error():
+    done = run(A_BLOCK_IS_MISSING)
+    assert "waited too long for a hand-off" in done.stdout, done.stderr[-2000:]

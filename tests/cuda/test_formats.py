@@ -1,0 +1,72 @@
+"""Quantised weights in the kernel, against PyTorch on the values that their codes stand for."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from monokernel.cuda.packing import PackedModel
+from monokernel.cuda.plan import Plan
+from monokernel.formats.matrix import Quantised, group_count
+from monokernel.quantise import quantise
+from monokernel.weights import MATRICES, Layer, QuantisedWeights, RandomWeights
+
+from .rig import TOLERANCE, Rig, make_spec, random_tokens
+
+FORMATS = [(format, dtype) for format in ("fp8", "int4") for dtype in ("bfloat16", "float16")]
+
+
+class AnyCodes(QuantisedWeights):
+    """Every code and zero point, with scales of either sign and of many sizes, and a 16-bit head, as published."""
+
+    def __init__(self, spec):
+        self.spec, self._plain = spec, RandomWeights(spec)
+
+    def embedding(self, device, dtype):
+        return self._plain.embedding(device, dtype)
+
+    def final_norm(self, device, dtype):
+        return self._plain.final_norm(device, dtype)
+
+    def head(self, device, dtype):
+        return self._plain.head(device, dtype)
+
+    def quantised_layer(self, index, device, dtype):
+        torch.manual_seed(index)
+        layer = self._plain.layer(index, device, dtype)
+        matrices = {name: self._matrix(*getattr(layer, name).shape, device, dtype) for name in MATRICES}
+        return Layer.without_matrices(layer.vectors()), matrices
+
+    def _matrix(self, rows, columns, device, dtype):
+        groups = (rows, group_count(columns))
+        scales = (torch.randn(groups) * 2.0 ** torch.randint(-16, -6, groups)).to(device, dtype)
+        if self.spec.layer_format == "int4":
+            codes, zeros = torch.randint(16, (rows, columns)), torch.randint(17, groups)
+            return Quantised("int4", codes.to(device, torch.uint8), scales, zeros.to(device, torch.uint8))
+        codes = torch.randint(127, (rows, columns)) + 128 * torch.randint(2, (rows, columns))
+        return Quantised("fp8", codes.to(device, torch.uint8), scales)
+
+
+@pytest.mark.parametrize(("format", "dtype"), FORMATS)
+def test_unpacking_gives_exactly_the_dequantised_weights(make_runtime, format, dtype):
+    spec, runtime = make_spec(128, 192, 6, 1, dtype=dtype, layer_format=format), make_runtime(sms=5)
+    model = PackedModel(weights := AnyCodes(spec), Plan(spec, runtime.gpu), runtime, lambda *_: None)
+    for index in range(spec.layers):
+        model.unpack(index)
+        want = weights.layer(index, runtime.device, model.dtype)
+        for name in MATRICES:
+            assert torch.equal(getattr(model.layer, name), getattr(want, name)), name
+
+
+@pytest.mark.parametrize(
+    ("weights", "tuning"),
+    [
+        (quantise(RandomWeights(make_spec(72, 173, 6, 2, qkv_bias=True, mlp_bias=True, tied=True)), "fp8"), {}),
+        (quantise(RandomWeights(make_spec(200, 1700, dtype="float16")), "int4"), {"resident_registers": 0}),
+        (AnyCodes(replace(make_spec(90, 130, tied=True), layer_format="int4")), {}),
+    ],
+    ids=["fp8, padded", "int4, streamed", "int4 with a 16-bit head"],
+)
+def test_logits_match_the_dequantised_twin(make_runtime, weights, tuning):
+    rig = Rig(weights, make_runtime(sms=5), **tuning)
+    assert rig.worst_error(random_tokens(rig.spec, 12), prefilled=9) < TOLERANCE[rig.spec.dtype]

@@ -1,14 +1,11 @@
 """The guard in front of the real page and Gradio's own routes."""
 
-import os
-import re
-import shutil
-
 import pytest
 
 from monokernel.server.state import EngineState
 from tests.server.live import CHAT, error_of, running
 from tests.support.scripted import scripted_engine
+from tests.ui.conftest import browser as browser
 
 KEY = "secret"
 BEARER = {"Authorization": f"Bearer {KEY}"}
@@ -49,21 +46,19 @@ def test_the_page_does_not_answer_for_the_api(client):
 
 
 @pytest.mark.browser
-def test_a_browser_signs_in_and_chats(client):
-    api = pytest.importorskip("playwright.sync_api")
-    with api.sync_playwright() as playwright:
-        page = playwright.chromium.launch(
-            executable_path=os.environ.get("CHROMIUM") or shutil.which("chromium")
-        ).new_page()
-        page.goto(str(client.base_url))
-        page.get_by_label("API key").fill("wrong")
-        page.keyboard.press("Enter")
-        api.expect(page.get_by_role("alert")).to_have_text("That key is wrong.")
+def test_a_browser_signs_in_and_chats(client, browser):
+    from playwright.sync_api import expect
 
-        refused = []
-        page.on("response", lambda response: response.status in (401, 403) and refused.append(response.url))
-        page.get_by_label("API key").fill(KEY)
-        page.get_by_role("button", name="Sign in").click()
-        page.locator("#suggestions button:visible").first.click(timeout=60_000)
-        api.expect(page.locator("#conversation")).to_contain_text(re.compile("Hello!"), timeout=30_000)
-        assert refused == []
+    page = browser.new_page()
+    page.goto(str(client.base_url))
+    page.get_by_label("API key").fill("wrong")
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("alert")).to_have_text("That key is wrong.")
+
+    refused = []
+    page.on("response", lambda response: response.status in (401, 403) and refused.append(response.url))
+    page.get_by_label("API key").fill(KEY)
+    page.get_by_role("button", name="Sign in").click()
+    page.locator("#suggestions button:visible").first.click(timeout=60_000)
+    expect(page.locator("#conversation")).to_contain_text("Hello!")
+    assert refused == []

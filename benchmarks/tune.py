@@ -1,6 +1,6 @@
 """Times variants of the kernel side by side on one card, by the GPU's clock, with random weights.
 
-    python benchmarks/tune.py qwen2.5-coder-1.5b "" in_flight=3 slot_bytes=8192,in_flight=5 traced=1 sms=66
+    python benchmarks/tune.py qwen2.5-coder-1.5b "" in_flight_kb=48 slot_bytes=8192,depth=3 traced=1 sms=66
 
 A variant sets fields of monokernel.cuda.plan.Tuning, or of Gpu (to pose as a smaller card), or `traced`, which
 also prints the time of each stage. "" is the default.

@@ -12,7 +12,7 @@ CASES = {
     "streamed through a small ring": (
         make_spec(608, 1130, 3, 1, 64, 517),
         {"sms": 2, "shared_bytes": 62_000},
-        {"slot_bytes": 8192, "resident_registers": 0},
+        {"resident_registers": 0},
     ),
     "fp16, head of 96, no grouping": (make_spec(96, 64, 5, 5, 96, dtype="float16", qk_norm=True), {}, {}),
     "head of 128, group of 12": (make_spec(64, 64, 12, 1, 128, qkv_bias=True), {"sms": 4}, {}),

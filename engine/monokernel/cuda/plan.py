@@ -10,7 +10,7 @@ from .probe import Gpu
 _PART_COLUMNS = 32
 STREAM_ALIGNMENT = 256
 TOKEN_BITS = 24
-_FEWEST_SLOTS = 3
+_LEAST_RING_BYTES = 40 * 1024  # The largest round of a product, and a slot.
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Tuning:
 
     warps: int = 8
     slot_bytes: int = 16384
-    in_flight: int = 2  # Slots being filled at once.
+    in_flight_kb: int = 32  # Copies under way at once.
     depth: int = 2  # Steps that a warp takes from the ring at a time.
     batch_rows: int = 144  # Rows whose sums are finished together.
     resident_registers: int = 64  # The most that a matrix may take to wait in registers.
@@ -58,10 +58,10 @@ class Plan:
             )
         if spec.vocab >= (1 << TOKEN_BITS) - 1:
             raise BackendError(f"the kernel runs vocabularies of under 2**{TOKEN_BITS} tokens, not {spec.vocab:,}")
-        if self.slots < _FEWEST_SLOTS:
-            needed = self._workspace_bytes + _FEWEST_SLOTS * self.tuning.slot_bytes
+        if self.slots * self.slot_bytes < _LEAST_RING_BYTES:
             raise BackendError(
-                f"this model needs {needed:,} bytes of shared memory a block; {self.gpu.name} has {self.gpu.shared_bytes:,}"
+                f"this model needs {self._workspace_bytes + _LEAST_RING_BYTES:,} bytes of shared memory a block; "
+                f"{self.gpu.name} has {self.gpu.shared_bytes:,}"
             )
 
     @property
@@ -116,12 +116,18 @@ class Plan:
         return min(self.tuning.narrow_splits, self.wide_splits)
 
     @property
+    def slot_bytes(self) -> int:
+        """Halved where the ring would be short."""
+        roomy = self.gpu.shared_bytes - self._workspace_bytes >= 6 * self.tuning.slot_bytes
+        return self.tuning.slot_bytes if roomy else self.tuning.slot_bytes // 2
+
+    @property
     def slots(self) -> int:
-        return min(32, (self.gpu.shared_bytes - self._workspace_bytes) // self.tuning.slot_bytes)
+        return min(32, (self.gpu.shared_bytes - self._workspace_bytes) // self.slot_bytes)
 
     @property
     def shared_bytes(self) -> int:
-        return self._workspace_bytes + self.slots * self.tuning.slot_bytes
+        return self._workspace_bytes + self.slots * self.slot_bytes
 
     @property
     def mail_bytes(self) -> int:

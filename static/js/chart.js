@@ -30,10 +30,10 @@ export class Chart {
     this.#timer ??= setTimeout(() => this.#draw(), this.#gap);
   }
 
-  /** Puts off a draw that is due, for something that must be painted now. */
+  /** Drops a draw that is due, for text that must be painted now. The next refresh comes soon after that text. */
   giveWay() {
     clearTimeout(this.#timer);
-    this.#timer = setTimeout(() => this.#draw(), MIN_GAP_MS);
+    [this.#timer, this.#gap] = [null, MIN_GAP_MS];
   }
 
   async #draw() {

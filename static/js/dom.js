@@ -37,9 +37,10 @@ export function onEnter(field, submit) {
   const listener = (event) => {
     if (event.key !== "Enter" || event.shiftKey || event.isComposing || event.keyCode === 229) return;
     event.preventDefault();
+    event.stopImmediatePropagation(); // Gradio's and Plotly's own listeners would delay the first paint.
     submit();
   };
-  field.addEventListener("keydown", listener);
+  field.addEventListener("keydown", listener, { capture: true });
 }
 
 /** Shows a message in a .notice, or hides it when there is none. */
@@ -86,7 +87,7 @@ export function oncePerFrame(draw) {
   };
 }
 
-/** Keeps the end of growing content in view, until the reader scrolls up. Returns a function that goes back there. */
+/** Keeps the end of growing content in view, until the reader scrolls up. Returns a switch for that. */
 export function followEnd(scroller, content) {
   let following = true;
   let top = 0;
@@ -105,6 +106,6 @@ export function followEnd(scroller, content) {
   observer.observe(scroller);
   return (on = true) => {
     following = on;
-    follow();
+    requestAnimationFrame(follow);
   };
 }

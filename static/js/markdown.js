@@ -61,8 +61,9 @@ export class MarkdownView {
         if (generation === this.#generation) this.#apply(reply, source.length);
         await new Promise((resolve) => setTimeout(resolve, Math.max(MIN_GAP_MS, performance.now() - began)));
       }
-    } catch {
-      unformatted.add(this);
+    } catch (error) {
+      if (error.gone === false) this.#formatted = Infinity; // The server gave up on this text, so it stays plain.
+      else unformatted.add(this);
     } finally {
       this.#busy = false;
     }

@@ -20,9 +20,11 @@ export function onReady(listener) {
   if (current.state === "ready") listener(engine);
 }
 
+export const isLoading = () => current.state === "loading";
+
 /** Waits while the model loads, unless `signal` aborts first. */
 export async function loaded(signal) {
-  while (current.state === "loading" && !signal.aborted) await new Promise((resolve) => setTimeout(resolve, 50));
+  while (isLoading() && !signal.aborted) await new Promise((resolve) => setTimeout(resolve, 50));
 }
 
 export async function poll() {

@@ -158,7 +158,7 @@ def test_the_chart_the_figures_and_the_replay_come_from_the_timestamps(scripted)
     }""")
     tab.button("Replay slowly").click()
     expect(tab.page.locator("#speed-mode")).to_contain_text("slower")
-    expect(tab.button("Replay slowly")).to_be_visible()
+    expect(tab.button("End replay")).to_be_hidden()
     expect(tab.answers).to_have_text(text)
     seen = tab.page.evaluate("seen")
     assert len(set(seen)) > 3

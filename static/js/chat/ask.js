@@ -3,7 +3,7 @@
 import { oncePerFrame } from "../dom.js";
 import * as format from "../format.js";
 import { stream } from "../server.js";
-import { engine, loaded } from "../status.js";
+import { isLoading, loaded } from "../status.js";
 import { extend } from "../timeline.js";
 import { messages } from "./conversation.js";
 import * as settings from "./settings.js";
@@ -11,8 +11,8 @@ import * as settings from "./settings.js";
 /** Resolves when the answer is complete. Whatever it throws, `view.turn` holds all that came. */
 export async function ask(earlier, view, speed, signal) {
   const { turn } = view;
-  view.showState(engine ? "Sending" : "Waiting for the model to load");
-  await loaded(signal);
+  view.showState(isLoading() ? "Waiting for the model to load" : "Sending");
+  if (isLoading()) await loaded(signal);
   Object.assign(turn, { system: settings.systemPrompt(), options: settings.options() });
 
   let live = true;

@@ -18,7 +18,7 @@ const SLOWDOWNS = [2, 5, 10, 20, 50, 100, 200, 500];
 
 let thread, speed, field;
 let running = null; // The answer in progress: { stopper, view, previous, ended }.
-let replaying = null; // { view, end }
+let endReplay = () => {};
 
 const actions = {
   resend: (view, prompt) => send(prompt, view),
@@ -42,7 +42,7 @@ export function startChat() {
   document.addEventListener("keydown", ({ key }) => {
     if (key !== "Escape" || $("#snippets").open) return;
     running?.stopper.abort();
-    replaying?.end();
+    endReplay();
   });
   window.addEventListener("pagehide", save);
   const suggest = () => showSuggestions(send).catch(() => {}); // The header reports a server that has gone.
@@ -76,18 +76,17 @@ const withDraft = (prompt) => [prompt, field.value].filter(Boolean).join("\n\n")
 function sendTyped() {
   const prompt = field.value;
   if (running || !prompt.trim()) return;
-  setField(field, "");
   send(prompt);
+  setField(field, "");
 }
 
 /** Asks after the last turn, or in place of the turn `replaced` and those that follow it. */
 function send(prompt, replaced = null) {
   if (running) return false;
-  replaying?.end();
+  endReplay();
   tell(null);
   const previous = thread.views;
   const view = new TurnView({ prompt, ...emptyTimeline() }, actions);
-  thread.show([...previous.slice(0, replaced ? previous.indexOf(replaced) : undefined), view]);
   running = { stopper: new AbortController(), view, previous };
   running.ended = answer(running, replaced);
   return true;
@@ -95,9 +94,13 @@ function send(prompt, replaced = null) {
 
 async function answer({ stopper, view, previous }, replaced) {
   const { turn } = view;
+  const kept = previous.slice(0, replaced ? previous.indexOf(replaced) : undefined);
+  // The request leaves first, so that the server works while the page does.
+  const asking = ask(kept.map((earlier) => earlier.turn), view, speed, stopper.signal);
+  thread.show([...kept, view]);
   setBusy(true);
   speed.chart.giveWay();
-  const error = await ask(thread.before(view), view, speed, stopper.signal).catch((caught) => caught);
+  const error = await asking.catch((caught) => caught);
   const stopped = stopper.signal.aborted;
   running = null;
   setBusy(false);
@@ -105,6 +108,7 @@ async function answer({ stopper, view, previous }, replaced) {
 
   if (error && !turn.times.length) {
     thread.show(previous);
+    speed.show(thread.turns.at(-1));
     if (!replaced) setField(field, withDraft(turn.prompt));
     else if (turn.prompt !== replaced.turn.prompt) replaced.edit(turn.prompt);
     if (stopped) tell("Stopped before the answer began.", { kind: "info" });
@@ -115,8 +119,8 @@ async function answer({ stopper, view, previous }, replaced) {
 
   if (error) Object.assign(turn, stopped ? { finish_reason: "stopped" } : { finish_reason: "error", error: error.message });
   view.showFinished();
-  speed.show(turn);
   speed.chart.giveWay();
+  speed.show(turn);
   setText($("#announcer"), `Answer ${thread.views.length} has ended.`);
   if (replaced && replaced !== previous.at(-1)) offerUndo("The later turns were removed.", previous);
   setTimeout(() => running || save(), 500);
@@ -132,16 +136,15 @@ function setBusy(busy) {
 }
 
 function replay(view) {
-  const again = replaying?.view === view;
-  replaying?.end();
-  if (again || running) return;
+  endReplay();
+  if (running) return;
   const { turn } = view;
   const slowdown = SLOWDOWNS.find((factor) => meanRate(turn.times) / factor <= READABLE_RATE) ?? SLOWDOWNS.at(-1);
   const at = rewind(turn);
   thread.follow(false);
   view.showReplaying(true);
   view.showText("");
-  const end = play({
+  endReplay = play({
     start: turn.times[0],
     end: turn.times.at(-1),
     slowdown,
@@ -152,17 +155,18 @@ function replay(view) {
       speed.show(turn, `Replay, ${slowdown}× slower`, count);
     },
     onEnd() {
-      replaying = null;
+      tell(null);
       view.showText();
       view.showReplaying(false);
       speed.show(turn);
     },
   });
-  replaying = { view, end };
+  const extra = button("End replay", endReplay);
+  tell(`Replaying this answer ${slowdown}× slower, from its own timestamps.`, { kind: "info", extra });
 }
 
 async function settle() {
-  replaying?.end();
+  endReplay();
   running?.stopper.abort();
   await running?.ended;
 }

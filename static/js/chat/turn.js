@@ -26,7 +26,6 @@ export class TurnView {
   #state = element("p", { className: "state" });
   #footer = element("footer");
   #question = element("div", { className: "question" });
-  #replay = button("Replay slowly", () => this.#actions.replay(this), "quiet replay idle-only");
   node = element("article", { className: "turn" }, this.#question, this.#answer.node, this.#state, this.#footer);
 
   /** `actions` has resend(view, prompt), which says whether it did, replay(view) and snippets(view). */
@@ -48,7 +47,6 @@ export class TurnView {
   showReplaying(replaying) {
     // Holding the height keeps the later turns where they are.
     this.#answer.node.style.minHeight = replaying ? `${this.#answer.node.offsetHeight}px` : "";
-    this.#replay.textContent = replaying ? "End replay" : "Replay slowly";
   }
 
   /** Scrolls the end of the text so far into view. */
@@ -71,7 +69,7 @@ export class TurnView {
       { className: "actions" },
       button("Copy", ({ target }) => copy(answer, target)),
       button("Regenerate", () => this.#actions.resend(this, turn.prompt), "quiet idle-only"),
-      turn.times.length > 1 && this.#replay,
+      turn.times.length > 1 && button("Replay slowly", () => this.#actions.replay(this), "quiet idle-only"),
       button("Copy as code", () => this.#actions.snippets(this)),
     );
     this.#footer.replaceChildren(...(turn.times.length ? [this.#figures()] : []), actions);

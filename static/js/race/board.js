@@ -10,6 +10,7 @@ import { showStandings } from "./standings.js";
 export class Board {
   lanes = [];
   endReplay = () => {};
+  #span = null; // Seconds that the chart covers during a replay.
   chart = new Chart($("#race-chart"), () => this.#figure());
 
   lineUp(entrants) {
@@ -33,11 +34,14 @@ export class Board {
   replay(slowdown, onEnd) {
     this.endReplay();
     const players = this.finishers.map((lane) => ({ lane, at: rewind(lane.run) }));
+    // The chart opens on the winner's time and widens with the clock, or the winner would be a vertical line.
+    const winner = Math.min(...players.map(({ lane }) => lane.run.times.at(-1) ?? Infinity));
     const pace = slowdown === 1 ? "real time" : `${slowdown}× slower`;
     this.endReplay = play({
       end: this.seconds,
       slowdown,
       onTick: (seconds) => {
+        this.#span = Math.max(seconds, winner);
         for (const { lane, at } of players) {
           const moment = at(seconds);
           if (moment.count === lane.run.times.length) {
@@ -51,6 +55,7 @@ export class Board {
         this.chart.refresh();
       },
       onEnd: () => {
+        this.#span = null;
         for (const { lane } of players) lane.showFinished();
         setText($("#race-clock"), "");
         this.chart.refresh();
@@ -66,7 +71,7 @@ export class Board {
     };
     return {
       lines: this.lanes.filter((lane) => lane.count).map(line),
-      seconds: this.seconds || 1,
+      seconds: this.#span ?? (this.seconds || 1),
       top: Math.max(0, ...this.lanes.map((lane) => lane.run.times.length)) || 256,
       unit: "tokens",
     };

@@ -29,6 +29,10 @@ export class LaneView {
     return swatch;
   }
 
+  get busy() {
+    return this.#state.dataset.kind === "waiting";
+  }
+
   showState(message, kind = "plain") {
     setText(this.#state, message);
     this.#state.dataset.kind = kind;

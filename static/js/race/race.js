@@ -70,7 +70,7 @@ async function run() {
     await stream("race", body, signal, handle);
     finish();
   } catch (error) {
-    if (!outcome) for (const lane of board.lanes) if (!lane.run.name && !lane.failed) lane.showState("Did not finish");
+    for (const lane of board.lanes) if (lane.busy) lane.showState("Did not finish");
     tell(signal.aborted ? "The race was stopped." : error.message, { kind: signal.aborted ? "info" : "error" });
     setState(outcome ? "done" : "stopped");
     $("#race-start").focus();
@@ -100,7 +100,7 @@ function handle({ type, lane: index, ...event }) {
     lane.run = event.run;
     lane.showFinished();
   } else if (type === "failed") {
-    Object.assign(lane, { run: emptyTimeline(), failed: true });
+    lane.run = emptyTimeline();
     lane.show();
     lane.showState(event.message, "error");
   } else if (type === "result") {

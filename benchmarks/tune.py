@@ -2,7 +2,7 @@
 
     python benchmarks/tune.py qwen2.5-coder-1.5b "" in_flight_kb=48 slot_bytes=8192,depth=3 traced=1 sms=66
 
-A variant sets fields of monokernel.cuda.plan.Tuning, or of Gpu (to pose as a smaller card), or `traced`, which
+A variant sets fields of monokernel.cuda.tuning.Tuning, or of Gpu (to pose as a smaller card), or `traced`, which
 also prints the time of each stage. "" is the default.
 """
 
@@ -17,7 +17,7 @@ import torch
 from monokernel.backend import Job
 from monokernel.cuda.decoder import Decoder, Steps
 from monokernel.cuda.packing import PackedModel
-from monokernel.cuda.plan import Plan, Tuning
+from monokernel.cuda.plan import Plan
 from monokernel.cuda.runtime import CudaRuntime
 from monokernel.cuda.source import decode_program
 from monokernel.eager.model import cache_shape, rope_table
@@ -32,7 +32,7 @@ def plan_for(spec, gpu, variant):
     settings = {keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords}
     card = {name: settings.pop(name) for name in vars(gpu) if name in settings}
     traced = bool(settings.pop("traced", False))
-    return Plan(spec, replace(gpu, **card), Tuning(**settings), traced)
+    return Plan(spec, replace(gpu, **card), settings, traced)
 
 
 def time_steps(decoder, job, steps):

@@ -7,7 +7,6 @@ import torch
 from monokernel.backend import Job
 from monokernel.cuda.backend import KernelBackend
 from monokernel.cuda.decoder import Steps
-from monokernel.cuda.plan import Tuning
 from monokernel.cuda.runtime import CudaRuntime
 from monokernel.eager.model import Model, cache_shape
 from monokernel.request import Sampling
@@ -100,7 +99,7 @@ class Rig:
     def __init__(self, weights, runtime, context=256, **tuning):
         self.weights = RandomWeights(weights) if isinstance(weights, ModelSpec) else weights
         self.spec, self.runtime = self.weights.spec, runtime
-        self.backend = KernelBackend(self.weights, context, runtime=runtime, tuning=Tuning(**tuning))
+        self.backend = KernelBackend(self.weights, context, runtime=runtime, tuning=tuning)
 
     def reference_logits(self, tokens, first=0):
         device = self.runtime.device

@@ -1,10 +1,11 @@
 """The monokernel backend: prefills a prompt, then launches the decode kernel until the answer is whole."""
 
 import time
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from math import prod
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,7 +20,7 @@ from ..weights import Weights
 from .arguments import IN_PROMPT
 from .decoder import CLOCK_WRAP_NS, MOST_STEPS, Decoder, Steps
 from .packing import PackedModel
-from .plan import Plan, Tuning
+from .plan import Plan
 from .prefill import Prefill
 from .profile import Profile
 from .runtime import CudaRuntime, Runtime
@@ -40,11 +41,11 @@ class KernelBackend:
         progress: Progress | None = None,
         *,
         runtime: Runtime | None = None,
-        tuning: Tuning = Tuning(),  # noqa: B008 - frozen
+        tuning: Mapping[str, Any] | None = None,
     ) -> None:
         progress = progress or (lambda stage, done, total: None)
         self.runtime = runtime = runtime or CudaRuntime()
-        self.plan = plan = Plan(weights.spec, runtime.gpu, tuning)
+        self.plan = plan = Plan(weights.spec, runtime.gpu, tuning or {})
         self.device, self.dtype, self.context = runtime.gpu.name, plan.dtype, context
         conversations = _conversations(plan, context, runtime.free_bytes())
         self._model = PackedModel(weights, plan, runtime, progress)
@@ -141,7 +142,7 @@ def _conversations(plan: Plan, context: int, free_bytes: int) -> int:
     if left < 0:
         fix = "use a shorter --context" if left + cache > 0 else "use a smaller model, or free some"
         raise BackendError(
-            f"not enough GPU memory: the weights need {(weights + _SPARE_BYTES) / 1e9:.1f} GB and a context of {context:,} "
-            f"tokens {cache / 1e9:.1f} GB, but {plan.gpu.name} has {free_bytes / 1e9:.1f} GB free; {fix}"
+            f"not enough GPU memory: the weights need {(weights + _SPARE_BYTES) / 1e9:.1f} GB and a context of "
+            f"{context:,} tokens {cache / 1e9:.1f} GB, but {plan.gpu.name} has {free_bytes / 1e9:.1f} GB free; {fix}"
         )
     return min(MAX_SLOTS, 1 + left // 2 // cache)

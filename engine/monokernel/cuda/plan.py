@@ -1,11 +1,15 @@
 """Fits the kernel to a model and a GPU. Pure arithmetic: static assertions in the kernel check its byte counts."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from math import ceil
+from typing import Any
 
 from ..errors import BackendError
 from ..spec import GROUP, GROUP_BYTES, Format, ModelSpec
 from .probe import Gpu
+from .tuning import Tuning, tuning_for
 
 _PART_COLUMNS = 32
 STREAM_ALIGNMENT = 256
@@ -14,36 +18,10 @@ _LEAST_RING_BYTES = 40 * 1024  # The largest round of a product, and a slot.
 
 
 @dataclass(frozen=True)
-class Tuning:
-    """Choices that change speed and nothing else, beyond rounding. docs/kernel.md gives the reasons."""
-
-    warps: int = 8
-    slot_bytes: int = 16384
-    in_flight_kb: int = 32  # Copies under way at once.
-    depth: int = 2  # Steps that a warp takes from the ring at a time.
-    batch_rows: int = 144  # Rows whose sums are finished together.
-    resident_registers: int = 64  # The most that a matrix may take to wait in registers.
-    narrow_splits: int = 8  # The most attention splits that the output projection merges by itself.
-    split_tiles: int = 8  # Tiles of 16 positions in a narrow split, until there are that many splits.
-    wide_from: int = 2048  # Beyond this many positions, attention takes every block.
-    tiles_ahead: int = 3  # Tiles that a warp prefetches into L2.
-    most_polls: int = 1 << 24  # Some seconds.
-    hoist_addresses: bool = False
-    hints: int = 0
-    slack: int = 0
-    eager_ahead: int = 0
-    row_multiple: int = 4
-    quantised_depth: int = 3
-    copies: int = 1
-    ahead: int = 0
-    pace: int = 1200
-
-
-@dataclass(frozen=True)
 class Plan:
     spec: ModelSpec
     gpu: Gpu
-    tuning: Tuning = Tuning()
+    changes: Mapping[str, Any] = field(default_factory=dict)  # To the tuning, for tests and experiments.
     traced: bool = False
 
     def __post_init__(self) -> None:
@@ -63,6 +41,10 @@ class Plan:
                 f"this model needs {self._workspace_bytes + _LEAST_RING_BYTES:,} bytes of shared memory a block; "
                 f"{self.gpu.name} has {self.gpu.shared_bytes:,}"
             )
+
+    @cached_property
+    def tuning(self) -> Tuning:
+        return replace(tuning_for(self.spec), **self.changes)
 
     @property
     def dtype(self) -> str:

@@ -38,6 +38,7 @@ def decode_program(plan: Plan) -> Program:
         "qk_norm": spec.qk_norm,
         "sliding": any(spec.windows),
         "bulk_copies": plan.bulk_copies,
+        "ahead": plan.tuning.ahead if plan.bulk_copies else 0,
         "slots": plan.slots,
         "in_flight": min(plan.tuning.in_flight_kb * 1024 // plan.slot_bytes, plan.slots),
         "slot_bytes": plan.slot_bytes,

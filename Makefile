@@ -14,7 +14,7 @@ CUPY_VERSION := $(shell sed -n 's/^cupy[^=]*==\([0-9.]*\).*/\1/p' requirements.t
 INSTALLED := .venv/installed-for-cuda-$(or $(DRIVER_CUDA),none)
 DEV_INSTALLED := .venv/installed-dev
 
-.PHONY: run test lint install
+.PHONY: run test lint wheel-check install
 
 run: $(INSTALLED)
 	$(BIN)/python app.py $(ARGS)
@@ -27,6 +27,9 @@ lint: $(DEV_INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
 	$(BIN)/mypy
+
+wheel-check: $(DEV_INSTALLED)
+	$(BIN)/python .ci/check_wheel.py
 
 install: $(DEV_INSTALLED)
 

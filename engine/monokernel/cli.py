@@ -1,5 +1,6 @@
 """The command line's arguments. What each command does is in commands/, imported only when it runs."""
 
+import io
 import os
 import signal
 import sys
@@ -17,6 +18,8 @@ DEFAULT_MODEL_HELP = f"{MODEL_HELP} (default: {GPU_MODEL} with a GPU, else {CPU_
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # For a locale that lacks a character.
     try:
         status: int = import_module(f".commands.{args.command}", __package__).run(args)
         sys.stdout.flush()

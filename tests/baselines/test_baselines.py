@@ -15,25 +15,11 @@ from monokernel.baselines.step import buckets
 from monokernel.baselines.transformers import TransformersBackend
 from monokernel.eager.backend import EagerBackend
 from monokernel.request import Sampling
-from monokernel.spec import ModelSpec, Rope
 from monokernel.weights import RandomWeights
+from tests.support.scripted import SPEC
 
 CPU, CONTEXT = torch.device("cpu"), 400
-PLAIN = ModelSpec(
-    hidden=72,
-    intermediate=136,
-    layers=2,
-    heads=6,
-    kv_heads=2,
-    head_dim=16,
-    vocab=333,
-    max_positions=1024,
-    rms_eps=1e-5,
-    rope=Rope(tuple(500 ** (-pair / 8) for pair in range(8))),
-    windows=(0, 0),
-    dtype="float32",
-    tied=True,
-)
+PLAIN = replace(SPEC, hidden=72, intermediate=136, heads=6, vocab=333, dtype="float32", tied=True)
 EVERYTHING = replace(
     PLAIN,
     rope=replace(PLAIN.rope, scale=1.2),

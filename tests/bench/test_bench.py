@@ -18,8 +18,8 @@ H100 = "NVIDIA H100 80GB HBM3"
 @pytest.fixture(autouse=True)
 def without_the_real_device(monkeypatch):
     monkeypatch.setattr("monokernel.bench.compare.release_memory", quiet)
-    monkeypatch.setattr("monokernel.bench.compare.streaming_rate", lambda on_gpu: 1e9)
-    monkeypatch.setattr(measuring, "peak_memory", lambda on_gpu: 1)
+    monkeypatch.setattr("monokernel.bench.compare.streaming_rate", lambda: 1e9)
+    monkeypatch.setattr(measuring, "peak_memory", lambda: 1)
 
 
 def quiet(*_):

@@ -81,6 +81,13 @@ def test_a_terminal_gets_no_control_codes_and_a_pipe_gets_the_exact_text(cli, ba
     assert cli("generate", "Hi").out == "a\ufffd[2J\tb\n"
 
 
+def test_a_locale_that_lacks_a_character_loses_no_answer(cli, backend, monkeypatch):
+    backend.script = "café"
+    monkeypatch.setattr(sys, "stdout", stdout := io.TextIOWrapper(io.BytesIO(), encoding="ascii"))
+    assert cli("generate", "Hi").status == 0
+    assert stdout.buffer.getvalue() == b"caf\\xe9\n"
+
+
 def test_a_failure_midway_keeps_the_text_so_far(cli, backend):
     backend.script = [*scripted_engine().encode(Request("Hi", raw=True)), BackendError("NaN logits")]
     run = cli("generate", "Hi")

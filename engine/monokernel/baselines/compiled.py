@@ -1,4 +1,4 @@
-"""The strongest PyTorch has to offer: torch.compile, and one CUDA graph for each step, sampling included."""
+"""PyTorch at its fastest: torch.compile, and one CUDA graph for each step, sampling included."""
 
 from collections import deque
 from collections.abc import Callable, Generator

@@ -60,4 +60,4 @@ def run_bench(
             except BackendError as error:
                 unavailable[name] = str(error)
     release_memory()
-    return Report(main, streaming_rate(on_gpu=main.device != "CPU"), baselines, unavailable, stages)
+    return Report(main, streaming_rate(), baselines, unavailable, stages)

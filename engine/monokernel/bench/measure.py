@@ -93,7 +93,7 @@ def measure(engine: Engine, workload: Workload, progress: Progress) -> Measureme
         bytes_per_second=bytes_per_token * rate,
         peak_bandwidth=info.peak_bandwidth,
         bandwidth_share=bytes_per_token * rate / info.peak_bandwidth if info.peak_bandwidth else None,
-        peak_memory_bytes=peak_memory(on_gpu=info.device != "CPU"),
+        peak_memory_bytes=peak_memory(),
         runs=tuple(runs),
     )
 

@@ -15,9 +15,9 @@ def release_memory() -> None:
         torch.cuda.reset_peak_memory_stats()
 
 
-def peak_memory(*, on_gpu: bool) -> int | None:
+def peak_memory() -> int | None:
     """Bytes that torch allocated on the GPU, loading included; on the CPU, the process's peak resident size."""
-    if on_gpu:
+    if torch.cuda.is_available():
         return torch.cuda.max_memory_allocated()
     if sys.platform == "win32":
         return None
@@ -26,8 +26,9 @@ def peak_memory(*, on_gpu: bool) -> int | None:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def streaming_rate(*, on_gpu: bool) -> float:
+def streaming_rate() -> float:
     """Bytes per second of the quickest of a few plain reads through a buffer far larger than any cache."""
+    on_gpu = torch.cuda.is_available()
     size = min(2**32, torch.cuda.mem_get_info()[0] // 2) if on_gpu else 2**29
     buffer = torch.ones(size // 4, device="cuda" if on_gpu else "cpu")
     seconds = []

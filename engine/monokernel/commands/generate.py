@@ -1,6 +1,5 @@
 """`monokernel generate`."""
 
-import io
 import json
 import sys
 from argparse import Namespace
@@ -18,8 +17,6 @@ def run(args: Namespace) -> int:
     request = _request(args)
     from .loading import load_engine  # After the request is checked: importing torch takes seconds.
 
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
     with load_engine(args) as engine, engine.stream(request) as stream:
         try:
             for delta in stream:

@@ -6,6 +6,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
+from .calibration import Calibration
 from .choices import WEIGHT_FORMATS
 from .errors import ModelError, RequestError
 from .formats import fp8, int4
@@ -34,6 +35,7 @@ def quantise(weights: Weights, format: str | None) -> Weights:
 class _AtLoad(QuantisedWeights):
     def __init__(self, source: Weights, format: Format) -> None:
         self._source = source
+        self._calibrations: dict[tuple[torch.device, torch.dtype], Calibration] = {}
         self.spec = replace(source.spec, layer_format=format, head_format="fp8", tied=False)
 
     def embedding(self, device: torch.device, dtype: torch.dtype) -> Tensor:
@@ -47,16 +49,24 @@ class _AtLoad(QuantisedWeights):
     ) -> tuple[Layer, dict[str, Quantised]]:
         if isinstance(self._source, QuantisedWeights):
             return self._source.quantised_layer(index, device, dtype)
-        layer = self._source.layer(index, device, dtype)
-        method = fp8.quantise if self.spec.layer_format == "fp8" else int4.quantise
-        matrices = {name: _checked(method(getattr(layer, name)), f"Layer {index}") for name in MATRICES}
+        if self.spec.layer_format == "fp8":
+            layer = self._source.layer(index, device, dtype)
+            matrices = {name: fp8.quantise(getattr(layer, name)) for name in MATRICES}
+        else:
+            if (device, dtype) not in self._calibrations:
+                self._calibrations[device, dtype] = Calibration(self._source, device, dtype)
+            layer, power = self._calibrations[device, dtype].balanced(index)
+            matrices = {name: int4.quantise(getattr(layer, name), power[name]) for name in MATRICES}
+        for matrix in matrices.values():
+            _check(matrix, f"Layer {index}")
         return Layer.without_matrices(layer.vectors()), matrices
 
     def quantised_head(self, device: torch.device, dtype: torch.dtype) -> Quantised:
-        return _checked(fp8.quantise(self._source.head(device, dtype)), "The LM head")
+        head = fp8.quantise(self._source.head(device, dtype))
+        _check(head, "The LM head")
+        return head
 
 
-def _checked(matrix: Quantised, where: str) -> Quantised:
+def _check(matrix: Quantised, where: str) -> None:
     if matrix.flaw():
         raise ModelError(f"{where} has a weight that is too large to quantise, or not a number; run it unquantised")
-    return matrix

@@ -39,7 +39,7 @@ def read_scheme(config: Config) -> Scheme | None:
     settings = config.section("quantization_config")
     method = _word(settings, "quant_method")
     if method is None and (settings.get("load_in_4bit") or settings.get("load_in_8bit")):
-        method = "bitsandbytes"
+        raise _refusal(settings, "bitsandbytes quantisation")
     if method is None or method not in _METHODS:
         raise settings.wrong("quant_method", f"a supported method: {', '.join(_METHODS)}")
 

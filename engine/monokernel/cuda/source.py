@@ -95,10 +95,10 @@ def _render(name: str, constants: dict[str, float], declarations: list[str], str
 def _constant(name: str, value: float) -> str:
     identifier = "k" + name.title().replace("_", "")
     if isinstance(value, bool):
-        return f"constexpr bool {identifier} = {str(value).lower()};"
+        return f"[[maybe_unused]] constexpr bool {identifier} = {str(value).lower()};"
     if isinstance(value, int):
-        return f"constexpr int {identifier} = {value};"
-    return f"constexpr float {identifier} = {value!r}f;"
+        return f"[[maybe_unused]] constexpr int {identifier} = {value};"
+    return f"[[maybe_unused]] constexpr float {identifier} = {value!r}f;"
 
 
 @cache

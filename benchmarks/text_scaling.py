@@ -80,7 +80,7 @@ CASES: dict[str, tuple[int, Callable[[Codec, int], Work]]] = {
         4000,
         lambda codec, size: streaming(codec, LINE, size, [f"return [k {number}" for number in range(size // 40)]),
     ),
-    "with a stop that nearly matches it all (tokens)": (
+    "with a stop that nearly matches half (tokens)": (
         4000,
         lambda codec, size: streaming(codec, " a", size, [" a" * (size // 2) + "!"]),
     ),

@@ -35,7 +35,7 @@ def test_limiting_cases_reach_the_backend_as_greedy(options):
 
 @pytest.mark.parametrize(
     ("generation", "ids"),
-    [({"eos_token_id": [5, 9]}, (7, 9)), (None, (7, 9, 7, 5)), ({}, (7, 9, 7, 5, EOS))],
+    [({"eos_token_id": [5, 9.0]}, (7, 9)), (None, (7, 9, 7, 5)), ({}, (7, 9, 7, 5, EOS))],
 )
 def test_every_end_token_stops_and_is_not_shown(tmp_path, generation, ids):
     backend = ScriptedBackend([7, 9, 7, 5, EOS, 7])

@@ -36,7 +36,9 @@ def answer(model, **options):
         return engine.generate(Request("Hi", max_tokens=4)).token_ids
 
 
-def test_only_the_needed_files_are_downloaded_once_with_progress(hub, tiny_model, capfd):
+@pytest.mark.parametrize("lists_sizes", [True, False])
+def test_only_the_needed_files_are_downloaded_once_with_progress(hub, tiny_model, capfd, lists_sizes):
+    hub.lists_sizes = lists_sizes
     for name in ("pytorch_model.bin", "consolidated.safetensors", "modeling.py", "README.md"):
         (hub.models[NAME] / name).write_text("unneeded")
     steps = []

@@ -64,6 +64,27 @@ def test_concurrent_answers_stay_apart():
     assert texts == [f"a{number}" for number in range(300)]
 
 
+def test_random_cancels_and_drops_lose_nothing_and_hang_nothing():
+    engine = scripted_engine(ScriptedBackend(lambda job: [*job.prompt, EOS], rate=20_000))
+
+    def client(number):
+        text, fate = f"{number:04}" * 3, number * 7 % 4
+        stream = engine.stream(raw(text))
+        if fate == 0:
+            return
+        streamed = next(stream) if fate == 1 else None
+        if fate != 3:
+            stream.cancel()
+        deltas = list(filter(None, [streamed, *stream]))
+        result = deltas[-1].result
+        assert "".join(delta.text for delta in deltas) == result.text == text[: len(result.text)]
+        assert result.text == text or (result.finish_reason == "cancelled" and fate != 3)
+
+    with ThreadPoolExecutor(16) as pool:
+        list(pool.map(client, range(1000), timeout=120))
+    assert (engine.generate(raw("last")).text, engine.waiting) == ("last", 0)
+
+
 def test_a_cancel_keeps_the_text_so_far():
     engine, _, _ = gated()
     stream = engine.stream("Hi")

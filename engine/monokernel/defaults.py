@@ -3,12 +3,19 @@
 import secrets
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from .errors import ModelError, RequestError
 from .files import Config
 from .request import Request, Sampling
 
-_MODEL_OPTIONS = {"temperature": 1.0, "top_k": 50, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+_MODEL_OPTIONS: dict[str, Any] = {
+    "temperature": 1.0,
+    "top_k": 50,
+    "top_p": 1.0,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+}
 # Settings that change the text in transformers and that we don't apply, with their neutral values.
 _UNAPPLIED = {
     "bad_words_ids": [],
@@ -54,7 +61,8 @@ class Defaults:
             raise config.wrong("eos_token_id", "a token id or a list of them")
         skipped = [name for name, neutral in _UNAPPLIED.items() if config.get(name, neutral) != neutral]
         note = f"The model's {', '.join(skipped)} setting is not applied." if skipped else None
-        return cls(Sampling(**options), frozenset(eos), note)
+        typed = {name: type(default)(options[name]) for name, default in _MODEL_OPTIONS.items()}
+        return cls(Sampling(**typed), frozenset(eos), note)
 
     def sampling_for(self, request: Request, vocab: int) -> Sampling:
         given = {name: value for name in _MODEL_OPTIONS if (value := getattr(request, name)) is not None}

@@ -27,12 +27,18 @@ def read_text(path: Path) -> str:
 
 def parse_object(text: str, path: Path) -> dict[str, Any]:
     try:
-        values = json.loads(text)
+        values = json.loads(text, parse_float=_number)
     except (ValueError, RecursionError) as error:
         raise ModelError(f"{path} is not valid JSON ({error}); correct it, or download it again") from None
     if not isinstance(values, dict):
         raise ModelError(f"{path} must hold a JSON object; correct it, or download it again")
     return values
+
+
+def _number(text: str) -> float:
+    """Some tools write 2 as 2.0."""
+    value = float(text)
+    return int(value) if value.is_integer() else value
 
 
 @dataclass(frozen=True)
@@ -54,8 +60,6 @@ class Config:
 
     def integer(self, key: str, default: int | None = None, *, minimum: int = 1) -> int:
         value = self.get(key, default)
-        if isinstance(value, float) and value.is_integer():
-            value = int(value)
         if type(value) is not int or not minimum <= value < 2**31:
             raise self.wrong(key, f"a whole number, {minimum} or more")
         return value

@@ -1,7 +1,7 @@
 """Finds a model's files: in a folder, on the Hugging Face Hub, or in the Hub's cache when offline."""
 
 import io
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -54,7 +54,8 @@ def _locate_on_hub(name: str, progress: Progress | None) -> Source:
         sizes = {file.rfilename: file.size or 0 for file in files}
         if "config.json" not in sizes:
             raise ModelError(f"{name} has no config.json; use a release in the transformers format, not GGUF or LoRA")
-        config = hub.hf_hub_download(name, "config.json", tqdm_class=_reporter(lambda done: None))
+        silent = _Meter("", sizes, None).bar("config.json")
+        config = hub.hf_hub_download(name, "config.json", tqdm_class=silent)
         return _HubSource(name, Path(config).parent, sizes, progress)
     except ModelError:
         raise
@@ -83,34 +84,46 @@ class _HubSource(Source):
 
         wanted = [file for file in self._sizes if any(fnmatchcase(file, pattern) for pattern in patterns)]
         missing = [file for file in wanted if not (self.folder / file).exists()]
-        total, finished = sum(self._sizes[file] for file in missing), 0
-
-        def report(done: int) -> None:
-            if self._progress:
-                self._progress(f"{stage} (MB)", -(-min(finished + done, total) // _MEGABYTE), -(-total // _MEGABYTE))
-
+        meter = _Meter(stage, {file: self._sizes[file] for file in missing}, self._progress)
         for file in missing:
             try:
                 # The folder is named after its commit, so every file comes from the same one.
-                hf_hub_download(self._name, file, revision=self.folder.name, tqdm_class=_reporter(report))
+                path = hf_hub_download(self._name, file, revision=self.folder.name, tqdm_class=meter.bar(file))
             except Exception as error:
                 raise ModelError(f"Downloading {file} of {self._name} failed: {_brief(error)}") from error
-            finished += self._sizes[file]
-            report(0)
+            size = Path(path).stat().st_size
+            meter.update(file, size, size)
 
 
-def _reporter(report: Callable[[int], None]) -> Any:
-    """The Hub client reports bytes only to a tqdm class: this one draws nowhere, and passes the count on."""
-    from tqdm import tqdm  # type: ignore[import-untyped, unused-ignore]
+class _Meter:
+    """One count of megabytes over several files. Mirrors list no sizes, so those are learnt on the way."""
 
-    class Reporter(tqdm):  # type: ignore[misc, unused-ignore]
-        def __init__(self, *args: Any, **options: Any) -> None:
-            super().__init__(*args, **{**options, "file": io.StringIO(), "disable": False})
+    def __init__(self, stage: str, sizes: dict[str, int], progress: Progress | None) -> None:
+        self._stage, self._sizes, self._progress = stage, sizes, progress
+        self._done = dict.fromkeys(sizes, 0)
 
-        def display(self, *args: Any, **options: Any) -> None:
-            report(int(self.n))
+    def update(self, file: str, done: int, size: int) -> None:
+        self._sizes[file] = size = self._sizes[file] or size
+        # The client may run two bars for a file, bytes received and bytes written: the one ahead counts.
+        self._done[file] = min(max(self._done[file], done), size)
+        if self._progress:
+            counts = (-(-sum(part.values()) // _MEGABYTE) for part in (self._done, self._sizes))
+            self._progress(f"{self._stage} (MB)", *counts)
 
-    return Reporter
+    def bar(self, file: str) -> Any:
+        """The Hub client reports bytes only to a tqdm class: this one draws nothing, and passes the count on."""
+        from tqdm import tqdm  # type: ignore[import-untyped, unused-ignore]
+
+        update = self.update
+
+        class Bar(tqdm):  # type: ignore[misc, unused-ignore]
+            def __init__(self, *args: Any, **options: Any) -> None:
+                super().__init__(*args, **{**options, "file": io.StringIO(), "disable": False})
+
+            def display(self, *args: Any, **options: Any) -> None:
+                update(file, int(self.n), int(self.total or 0))
+
+        return Bar
 
 
 def _brief(error: Exception) -> str:

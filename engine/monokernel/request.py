@@ -3,6 +3,7 @@
 import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from functools import cached_property
 from typing import Any, Literal
 
 from .errors import RequestError
@@ -65,7 +66,7 @@ class Request:
         for name in ("tools", "template_options"):
             self._need(name, self.is_chat or not getattr(self, name), "it only in a chat: a raw prompt has no template")
 
-    @property
+    @cached_property
     def is_token_ids(self) -> bool:
         return _list_of(self.prompt, int)
 

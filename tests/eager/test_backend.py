@@ -35,6 +35,15 @@ def test_chunked_prefill_and_decoding_match_transformers(folder):
     assert chosen(result) == pytest.approx(reference(folder, PROMPT, result), abs=1e-4)  # FP32 on both sides.
 
 
+@pytest.mark.parametrize("native", [False, True])
+def test_bf16_on_a_cpu_matches_transformers_with_or_without_bf16_instructions(tmp_path, monkeypatch, native):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: native)
+    folder = save_checkpoint(tmp_path, "qwen2", use_sliding_window=True, sliding_window=300, max_window_layers=1)
+    result = run(Engine.load(folder, backend="pytorch"), PROMPT, temperature=1, seed=0)
+    assert chosen(result) == pytest.approx(reference(folder, PROMPT, result), abs=0.05)  # BF16 keeps 8 bits.
+
+
 def test_a_warm_cache_gives_what_a_cold_one_does(folder):
     engine = Engine.load(folder, backend="pytorch")
     follow_up = [*PROMPT, *run(engine, PROMPT).token_ids, 5, 6, 7]

@@ -13,6 +13,7 @@ class FakeHub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.models = {}  # "owner/name" -> folder
+        self.lists_sizes = True
         self.forbidden = set()  # File names.
         self.downloads = []
 
@@ -26,6 +27,8 @@ class _Handler(BaseHTTPRequestHandler):
         elif self.path.startswith("/api/"):
             paths = [path for path in folder.rglob("*") if path.is_file()]
             files = [{"rfilename": str(path.relative_to(folder)), "size": path.stat().st_size} for path in paths]
+            if not self.server.lists_sizes:
+                files = [{"rfilename": file["rfilename"]} for file in files]
             self._send(200, json.dumps({"id": f"{owner}/{name}", "sha": COMMIT, "siblings": files}).encode(), {})
         elif file in self.server.forbidden:
             self._send(403, b"{}", {"X-Error-Code": "GatedRepo"})

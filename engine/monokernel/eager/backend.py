@@ -10,6 +10,7 @@ from torch import Tensor
 from ..backend import Job, Progress, Tokens
 from ..spec import Dtype
 from ..weights import Weights
+from . import widened
 from .cache import PrefixCache, slots_that_fit
 from .model import Model
 from .sampling import Sampler, logprobs
@@ -19,12 +20,12 @@ _CHUNK = {"cpu": 256, "cuda": 2048}
 
 
 def working_dtype(stored: Dtype, device: torch.device) -> Dtype:
-    """Weights stay as stored where the device multiplies that format natively. Emulation is slower than FP32."""
+    """As stored, except for BF16 on a GPU older than Ampere and FP16 on a CPU."""
     if device.type == "cuda":
-        native = stored == "float16" or torch.cuda.get_device_capability(device) >= (8, 0)
+        kept = stored == "float16" or torch.cuda.get_device_capability(device) >= (8, 0)
     else:
-        native = stored == "bfloat16" and torch.cpu._is_avx512_bf16_supported()
-    return stored if native else "float32"
+        kept = stored == "bfloat16"
+    return stored if kept else "float32"
 
 
 def device_name(device: torch.device) -> str:
@@ -64,4 +65,5 @@ class EagerBackend:
 
     @torch.inference_mode()
     def _forward(self, tokens: Sequence[int], cache: Tensor, start: int) -> Tensor:
-        return self._model.forward(torch.tensor(tokens, device=self._device), cache, start)
+        forward = widened.forward if widened.pays(self._model, len(tokens)) else Model.forward
+        return forward(self._model, torch.tensor(tokens, device=self._device), cache, start)

@@ -1,0 +1,31 @@
+"""Prefill for BF16 weights on a CPU that has no BF16 matrix instructions.
+
+Decoding there is still fastest in BF16, since it waits on memory. Prefill waits on arithmetic, which is several times
+faster in FP32, so it widens one layer at a time.
+"""
+
+import torch
+from torch import Tensor
+
+from ..weights import Layer
+from .model import Model, after_attention, attend, before_attention
+
+_FEWEST_TOKENS = 16  # Below this, widening the weights takes longer than it saves.
+
+
+def pays(model: Model, tokens: int) -> bool:
+    emulated = model.head.is_cpu and model.head.dtype == torch.bfloat16 and not torch.cpu._is_avx512_bf16_supported()
+    return emulated and tokens >= _FEWEST_TOKENS
+
+
+def forward(model: Model, tokens: Tensor, cache: Tensor, start: int) -> Tensor:
+    """As `Model.forward`."""
+    spec, end = model.spec, start + len(tokens)
+    residual = model.embedding[tokens].float()
+    for narrow, layer_cache, window in zip(model.layers, cache, spec.windows, strict=True):
+        layer = Layer(**{name: part.float() for name, part in vars(narrow).items() if part is not None})
+        queries, new = before_attention(spec, layer, residual, model.rope[start:end])
+        mixed = attend(queries, new, layer_cache[:, :, :end].float(), start, window)
+        layer_cache[:, :, start:end] = new
+        residual = after_attention(spec, layer, residual, mixed)
+    return residual

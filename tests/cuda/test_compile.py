@@ -1,7 +1,6 @@
 """NVRTC builds every specialisation with all its state in registers: a spill on the per-layer path is slow."""
 
 import re
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -34,19 +33,9 @@ PLANS = {
 }
 
 
-def build(plan):
-    return [compile_program(program(plan), plan.gpu.capability) for program in (decode_program, repack_program)]
-
-
-@pytest.fixture(scope="module")
-def builds(request):
-    chosen = [item.callspec.params["name"] for item in request.session.items if item.module is request.module]
-    with ThreadPoolExecutor(2) as pool:
-        yield {name: pool.submit(build, PLANS[name]) for name in chosen}
-
-
 @pytest.mark.parametrize("name", PLANS)
-def test_compiles_with_no_spill_stack_or_warning(builds, name):
-    for log in builds[name].result():
+def test_compiles_with_no_spill_stack_or_warning(name):
+    for program in (decode_program, repack_program):
+        log = compile_program(program(PLANS[name]), PLANS[name].gpu.capability)
         assert re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", log) == ["0", "0", "0"], log
         assert "warning" not in log

@@ -7,9 +7,13 @@ import { colour, onThemeChange } from "./theme.js";
 const MIN_GAP_MS = 100;
 const CONFIG = { displayModeBar: false, doubleClick: false, showTips: false };
 
-const plotly = new Promise((resolve) => {
+export const plotly = new Promise((resolve) => {
   document.head.append(element("script", { src: url("plotly.js"), onload: () => resolve(window.Plotly) }));
 });
+
+export function font() {
+  return { family: getComputedStyle(document.body).getPropertyValue("--font"), size: 11, color: colour("axis") };
+}
 
 export class Chart {
   #node;
@@ -67,14 +71,14 @@ function trace({ x, y, name = "", colour: hue, fill }, scale, unit) {
 }
 
 function layout({ seconds, top, limit }, scale) {
-  const [grid, muted] = [colour("grid"), colour("axis")];
+  const grid = colour("grid");
   const axis = { fixedrange: true, gridcolor: grid, zerolinecolor: grid, nticks: 5, ticklabelstandoff: 5 };
   const across = { xref: "paper", yref: "y" };
   return {
     margin: { l: 42, r: 18, t: 8, b: 24 },
     paper_bgcolor: "rgba(0,0,0,0)",
     plot_bgcolor: "rgba(0,0,0,0)",
-    font: { family: getComputedStyle(document.body).getPropertyValue("--font"), size: 11, color: muted },
+    font: font(),
     showlegend: false,
     dragmode: false,
     hovermode: "x",

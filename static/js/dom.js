@@ -26,6 +26,21 @@ export function fillList(list, pairs) {
   list.replaceChildren(...pairs.map(row));
 }
 
+/** A table of figures. Each row's first cell, which may be a list of nodes, names it. */
+export function table(columns, rows) {
+  const head = element("tr", {}, ...columns.map((name) => element("th", { scope: "col" }, name)));
+  const cell = (text) => element("td", {}, text);
+  const row = ([name, ...cells]) =>
+    element("tr", {}, element("th", { scope: "row" }, ...[name].flat()), ...cells.map(cell));
+  return element("table", { className: "data" }, element("thead", {}, head), element("tbody", {}, ...rows.map(row)));
+}
+
+/** What is wrong with the first number field in `form` that is empty or out of range, if any is. */
+export function numberProblem(form) {
+  const input = [...form.querySelectorAll("input")].find((field) => !field.value || !field.checkValidity());
+  return input && `${input.ariaLabel}: ${input.validationMessage || "Enter a number."}`;
+}
+
 /** Sets a Gradio field as typing would, so that Gradio's own state follows. */
 export function setField(field, value) {
   field.value = value;

@@ -3,6 +3,7 @@
 import { startChat } from "./chat/chat.js";
 import { $ } from "./dom.js";
 import { reformat, startMarkdown } from "./markdown.js";
+import { startProfile } from "./profile.js";
 import { startRace } from "./race/race.js";
 import { onReady, poll } from "./status.js";
 import { startTheme } from "./theme.js";
@@ -29,5 +30,6 @@ export function start() {
     onReady(reformat);
     poll();
     whenMounted(["#race-prompt textarea", "#race-seed input", "#race-start", "#race-lanes"], startRace);
+    whenMounted(["#profile-context input", "#profile-start", "#profile-chart"], startProfile);
   });
 }

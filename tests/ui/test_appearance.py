@@ -62,6 +62,9 @@ def test_widths_and_themes(scripted):
             expect(page.locator(selector).first).to_be_in_viewport(ratio=0.99)
         assert page.evaluate("[document.documentElement, scroller].map(n => n.scrollWidth - n.clientWidth)") == [0, 0]
 
+    last_tab, toolbar = page.get_by_role("tab").last.bounding_box(), page.locator("#toolbar").bounding_box()
+    assert last_tab["x"] + last_tab["width"] <= toolbar["x"]
+
     def brightness():
         colour = page.locator("#scroller").evaluate("node => getComputedStyle(node).backgroundColor")
         return int(colour.removeprefix("rgb(").split(",")[0])

@@ -69,6 +69,7 @@ def test_the_kernel_answers_every_suggestion(routes_only, real_engine):
         ("race", {"prompt": "x", "url": "http://127.0.0.1/"}, "url: Extra inputs"),
         ("race", {"prompt": "x", "max_tokens": 0}, "max_tokens"),
         ("race", {"prompt": "x" * 3000}, "room for 2,048 tokens"),
+        ("profile", {"context": 0}, "context"),
         ("render", {"text": 5}, "text"),
     ],
 )

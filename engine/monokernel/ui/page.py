@@ -8,11 +8,12 @@ from fastapi import FastAPI
 from ..paths import STATIC
 from ..race.track import MAX_TOKENS, PROMPT
 from .assets import add_assets
+from .profiling import CONTEXT
 from .theme import theme
 
 _FILES = "playground/files"
 _MAIN = f"(await import(new URL('{_FILES}/js/main.js', document.baseURI)))"
-_STYLES = ("base", "layout", "chat", "markdown", "speed", "race")
+_STYLES = ("base", "layout", "chat", "markdown", "speed", "race", "profile")
 
 
 def add_page(app: FastAPI) -> None:
@@ -43,6 +44,8 @@ def _blocks() -> gr.Blocks:
                 controls = _chat()
             with gr.Tab("Race"):
                 _race()
+            with gr.Tab("Profile"):
+                _profile()
 
         names, components = json.dumps(list(controls)), list(controls.values())
         gr.on(
@@ -133,3 +136,11 @@ def _race() -> None:
             ):
                 gr.Button(label, size="md", elem_id=f"race-{name}")
         _view("race")
+
+
+def _profile() -> None:
+    with gr.Column(elem_id="profile"):
+        with gr.Row(elem_id="profile-form"):
+            gr.Number(CONTEXT, label="Tokens of context", minimum=1, interactive=True, elem_id="profile-context")
+            gr.Button("Profile a token", variant="primary", size="md", elem_id="profile-start")
+        _view("profile")

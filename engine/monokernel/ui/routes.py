@@ -15,7 +15,7 @@ from ..errors import BusyError, MonokernelError, RequestError
 from ..race.results import Race
 from ..race.timeline import bandwidth_limit
 from ..race.track import Track
-from . import chat, racing
+from . import chat, profiling, racing
 from .events import Event, failure
 from .renderer import Renderer
 from .settings import UiSettings
@@ -68,6 +68,10 @@ def add_routes(app: FastAPI, state: EngineState, settings: UiSettings) -> None:
     @router.post("/race")
     async def race(request: Request) -> Response:
         return await _respond(request, racing.RaceBody, lambda body: racing.start(track(), body))
+
+    @router.post("/profile")
+    async def profile(request: Request) -> Response:
+        return await _respond(request, profiling.ProfileBody, lambda body: profiling.profile(engine(), body))
 
     @router.post("/render")
     async def render(request: Request) -> Response:

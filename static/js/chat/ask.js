@@ -25,7 +25,7 @@ export async function ask(earlier, view, speed, signal) {
   const handle = ({ type, result, ...event }) => {
     if (type === "accepted") Object.assign(turn, event);
     if (type === "reading") view.showState(`Reading ${format.count(turn.prompt_tokens, "token")}`);
-    if (type === "queued") view.showState(`Queued: the engine is busy, with ${format.count(event.waiting, "request")} waiting`);
+    if (type === "queued") view.showState(`Queued: the engine is busy, and has ${event.waiting} waiting`);
     if (type !== "tokens") return false;
     extend(turn, event);
     paint();

@@ -35,7 +35,7 @@ export function startChat() {
   onEnter(field, sendTyped);
   onClick("#send", sendTyped);
   onClick("#stop", () => running?.stopper.abort());
-  onClick("#new-chat", () => replaceAll([], settings.systemPrompt(), "Started a new chat."));
+  onClick("#new-chat", newChat);
   onClick("#export", exportFile);
   onClick("#import", () => $("#import-file").click());
   $("#import-file").addEventListener("change", importFile);
@@ -113,11 +113,12 @@ async function answer({ stopper, view, previous }, replaced) {
     else if (turn.prompt !== replaced.turn.prompt) replaced.edit(turn.prompt);
     if (stopped) tell("Stopped before the answer began.", { kind: "info" });
     else if (!error.contextFull) tell(error.message);
-    else tell(`The context is full. ${error.message}`, { extra: previous.length && button("New chat", () => $("#new-chat").click()) });
+    else tell(`The context is full. ${error.message}`, { extra: previous.length && button("New chat", newChat) });
     return;
   }
 
-  if (error) Object.assign(turn, stopped ? { finish_reason: "stopped" } : { finish_reason: "error", error: error.message });
+  if (error) turn.finish_reason = stopped ? "stopped" : "error";
+  if (error && !stopped) turn.error = error.message;
   view.showFinished();
   speed.chart.giveWay();
   speed.show(turn);
@@ -191,6 +192,8 @@ async function replaceAll(turns, system, message) {
   if (previous.length) offerUndo(message, previous, previousSystem);
   focusField();
 }
+
+const newChat = () => replaceAll([], settings.systemPrompt(), "Started a new chat.");
 
 function exportFile() {
   const stored = toDocument(thread.turns, settings.systemPrompt());

@@ -10,7 +10,8 @@ const KEY = "MONOKERNEL_API_KEY";
 export function showSnippets(model, messages, { thinking, ...options } = {}) {
   if (thinking !== undefined) options.chat_template_kwargs = { enable_thinking: thinking };
   const base = url("../v1").href;
-  const source = [fence("bash", curl(base, { model, messages, ...options })), fence("python", python(base, model, messages, options))];
+  const request = [base, model, messages, options];
+  const source = [fence("bash", curl(...request)), fence("python", python(...request))];
   $("#snippets .markdown").replaceWith(new MarkdownView(source.join("\n\n")).node);
   $("#snippets").showModal();
 }
@@ -18,7 +19,7 @@ export function showSnippets(model, messages, { thinking, ...options } = {}) {
 // Messages are quoted onto one line each, so nothing in them can close the fence.
 const fence = (language, code) => `\`\`\`${language}\n${code}\n\`\`\``;
 
-function curl(base, { model, messages, ...options }) {
+function curl(base, model, messages, options) {
   const body = [
     `  "model": ${JSON.stringify(model)}`,
     `  "messages": [\n${messages.map((message) => `    ${inline(message)}`).join(",\n")}\n  ]`,

@@ -16,7 +16,8 @@ const ENDINGS = new Map([
 /** A prompt is shown as typed, but for its fenced code. */
 function promptBody(prompt) {
   const parts = prompt.split(/^(```[^`\n]*\n[^]*?\n```)[ \t]*$/m);
-  const shown = (part, index) => (index % 2 ? new MarkdownView(part).node : element("p", {}, part.replace(/^\n+|\n+$/g, "")));
+  const shown = (part, index) =>
+    index % 2 ? new MarkdownView(part).node : element("p", {}, part.replace(/^\n+|\n+$/g, ""));
   return parts.flatMap((part, index) => (part.trim() ? [shown(part, index)] : []));
 }
 
@@ -104,7 +105,8 @@ export class TurnView {
     const cancel = () => this.#showQuestion().focus();
     onEnter(field, resend);
     field.addEventListener("keydown", ({ key }) => key === "Escape" && cancel());
-    const actions = element("div", { className: "actions" }, button("Cancel", cancel), button("Resend", resend, "solid idle-only"));
+    const buttons = [button("Cancel", cancel), button("Resend", resend, "solid idle-only")];
+    const actions = element("div", { className: "actions" }, ...buttons);
     this.#question.replaceChildren(element("div", { className: "editor" }, field, actions));
     field.focus();
   }

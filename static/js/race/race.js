@@ -1,6 +1,6 @@
 // The race's controls. #race's data-state says which of them show.
 
-import { $, download, element, notify, onClick, oncePerFrame, onEnter, setText } from "../dom.js";
+import { $, download, element, notify, numberProblem, onClick, oncePerFrame, onEnter, setText } from "../dom.js";
 import * as format from "../format.js";
 import { json, stream } from "../server.js";
 import { engine, loaded, onReady, poll } from "../status.js";
@@ -49,15 +49,16 @@ function label(tag, text) {
 
 function lineUp({ lanes, absent }) {
   board.lineUp(lanes);
-  label("Live", `${engine.model} on ${engine.device}. ${absent.length ? `Not racing here: ${absent.join("; ")}.` : ""}`);
+  const missing = absent.length ? ` Not racing here: ${absent.join("; ")}.` : "";
+  label("Live", `${engine.model} on ${engine.device}.${missing}`);
 }
 
 async function run() {
   if (stopper) return;
   const prompt = $("#race-prompt textarea").value;
   if (!prompt.trim()) return tell("Type a prompt for the lanes to answer.");
-  const invalid = [...$("#race-form").querySelectorAll("input")].find((input) => !input.value || !input.checkValidity());
-  if (invalid) return tell(`${invalid.ariaLabel}: ${invalid.validationMessage || "Enter a number."}`);
+  const problem = numberProblem($("#race-form"));
+  if (problem) return tell(problem);
   const value = (name) => $(`#race-${name} input`).valueAsNumber;
   const body = { prompt, max_tokens: value("tokens"), temperature: value("temperature"), seed: value("seed") };
   const { signal } = (stopper = new AbortController());
@@ -115,7 +116,8 @@ function showRecording() {
   tell(null);
   board.lineUp(race.lanes);
   board.lanes.forEach((lane, index) => (lane.run = race.lanes[index]));
-  label("Recording", `${race.model} (${race.weights}) on ${race.device}, recorded on ${race.date}. Prompt: “${race.prompt}”`);
+  const { model, weights, device, date, prompt } = race;
+  label("Recording", `${model} (${weights}) on ${device}, recorded on ${date}. Prompt: “${prompt}”`);
   finish();
 }
 

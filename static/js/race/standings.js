@@ -1,6 +1,6 @@
 // A race's result, as a sentence and a table.
 
-import { $, element, setText } from "../dom.js";
+import { $, setText, table } from "../dom.js";
 import * as format from "../format.js";
 
 const COLUMNS = ["Lane", "Tokens/s", "First token", "Speed-up", "Text"];
@@ -11,11 +11,9 @@ const times = (ratio) => (ratio ? `${format.number(ratio, 1)}×` : "–");
 export function showStandings(lanes, standings = null) {
   const rows = lanes.map((lane, index) => {
     const cells = standings ? figures(standings[index], index) : ["–", "–", "–", "–"];
-    const name = element("th", { scope: "row" }, lane.swatch(), lane.name);
-    return element("tr", {}, name, ...cells.map((cell) => element("td", {}, cell)));
+    return [[lane.swatch(), lane.name], ...cells];
   });
-  const head = element("tr", {}, ...COLUMNS.map((name) => element("th", { scope: "col" }, name)));
-  $("#race-result").replaceChildren(element("table", {}, element("thead", {}, head), element("tbody", {}, ...rows)));
+  $("#race-result").replaceChildren(table(COLUMNS, rows));
   setText($("#race-verdict"), standings ? verdict(standings) : "");
   setText($("#race-footnote"), footnote(standings));
 }
@@ -34,8 +32,8 @@ function verdict(standings) {
   const timed = standings.filter((row) => row.tokens_per_second);
   const [best, ...others] = timed.sort((a, b) => b.tokens_per_second - a.tokens_per_second);
   if (!others.length) return "There is no second lane to compare with.";
-  const margins = others.map((row) => `${times(best.tokens_per_second / row.tokens_per_second)} as fast as ${row.lane}`);
-  return `${best.lane} was ${new Intl.ListFormat("en").format(margins)}.`;
+  const margin = (row) => `${times(best.tokens_per_second / row.tokens_per_second)} as fast as ${row.lane}`;
+  return `${best.lane} was ${new Intl.ListFormat("en").format(others.map(margin))}.`;
 }
 
 function footnote(standings) {

@@ -50,14 +50,12 @@ def models(weights: Weights, device: torch.device, context: int) -> Iterator[tup
     yield weights.spec.dtype, load(None)
     yield "fp8", load("fp8")
     yield "int4", (model := load("int4"))
-    fp8_head, model.head = model.head, rounded(weights.head(device, stored))
-    yield "int4, with a 4-bit head", model
-    model = load(None)
-    model.head = fp8_head
-    model.layers = [
-        replace(layer, **{name: rounded(getattr(layer, name)) for name in MATRICES}) for layer in model.layers
-    ]
+    for index in range(weights.spec.layers):  # The FP8 head stays, so that only the layers' rounding differs.
+        layer = weights.layer(index, device, torch.float32)
+        model.layers[index] = replace(layer, **{name: rounded(getattr(layer, name)) for name in MATRICES})
     yield PLAIN, model
+    model.head = rounded(weights.head(device, stored))
+    yield "and with a 4-bit head", model
 
 
 def score(model: Model, texts: list[Tensor]) -> tuple[float, Tensor]:

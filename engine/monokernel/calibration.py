@@ -1,4 +1,4 @@
-"""Prepares a layer for 4 bits, by how strongly a sample of tokens drives each input of each matrix.
+"""Measures how strongly a sample of tokens drives each input of each matrix, and prepares a layer for 4 bits.
 
 A few inputs are far larger than the rest, and they multiply their columns' rounding errors. Enlarging such a column,
 and shrinking its input where that is made, leaves the layer's function as it was and makes the error smaller
@@ -33,9 +33,17 @@ class Calibration:
 
     def balanced(self, index: int) -> tuple[Layer, Power]:
         """A layer that computes the same as the model's, and the power of its own inputs."""
+        self._reach(index)
+        return balance(self._weights.spec, self._read(index), self._powers[index])
+
+    def head_power(self) -> Tensor:
+        spec = self._weights.spec
+        self._reach(spec.layers)
+        return _power(rms_norm(self._residual, self._weights.final_norm(self._device, self._dtype), spec.rms_eps))
+
+    def _reach(self, index: int) -> None:
         for skipped in range(len(self._powers), index):
             self._read(skipped)
-        return balance(self._weights.spec, self._read(index), self._powers[index])
 
     def _read(self, index: int) -> Layer:
         layer = self._weights.layer(index, self._device, self._dtype)

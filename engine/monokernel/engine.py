@@ -38,6 +38,7 @@ class Engine:
         model: str = "",
         defaults: Defaults | None = None,
         real_weights: bool = True,
+        stored_format: str | None = None,
         note: str | None = None,
         max_queue: int = 64,
     ) -> None:
@@ -51,6 +52,7 @@ class Engine:
             backend=backend.name,
             device=backend.device,
             weights=spec.layer_format or backend.dtype,
+            stored_weights=stored_format or backend.dtype,
             dtype=backend.dtype,
             real_weights=real_weights,
             context=backend.context,
@@ -91,7 +93,16 @@ class Engine:
         text, defaults = Codec(source.folder), Defaults.read(source.folder)
         tensors = quantise(open_checkpoint(source), weights)
         built, note = backends.build(backend, tensors, context, progress)
-        return cls(built, text, tensors.spec, model=str(model), defaults=defaults, note=note, max_queue=max_queue)
+        return cls(
+            built,
+            text,
+            tensors.spec,
+            model=str(model),
+            defaults=defaults,
+            stored_format=spec.layer_format,
+            note=note,
+            max_queue=max_queue,
+        )
 
     @classmethod
     def _from_weights(

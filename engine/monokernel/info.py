@@ -11,6 +11,7 @@ class Info:
     backend: str
     device: str
     weights: str  # Their format: "fp8", "int4", or the dtype where they are unquantised.
+    stored_weights: str  # What `weights` is when the model is not quantised at load.
     dtype: str  # Of activations and the KV cache, such as "bfloat16".
     real_weights: bool
     context: int

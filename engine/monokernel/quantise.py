@@ -53,18 +53,22 @@ class _AtLoad(QuantisedWeights):
             layer = self._source.layer(index, device, dtype)
             matrices = {name: fp8.quantise(getattr(layer, name)) for name in MATRICES}
         else:
-            if (device, dtype) not in self._calibrations:
-                self._calibrations[device, dtype] = Calibration(self._source, device, dtype)
-            layer, power = self._calibrations[device, dtype].balanced(index)
+            layer, power = self._calibration(device, dtype).balanced(index)
             matrices = {name: int4.quantise(getattr(layer, name), power[name]) for name in MATRICES}
         for matrix in matrices.values():
             _check(matrix, f"Layer {index}")
         return Layer.without_matrices(layer.vectors()), matrices
 
     def quantised_head(self, device: torch.device, dtype: torch.dtype) -> Quantised:
-        head = fp8.quantise(self._source.head(device, dtype))
+        power = self._calibration(device, dtype).head_power()
+        head = fp8.quantise_finely(self._source.head(device, dtype), power)
         _check(head, "The LM head")
         return head
+
+    def _calibration(self, device: torch.device, dtype: torch.dtype) -> Calibration:
+        if (device, dtype) not in self._calibrations:
+            self._calibrations[device, dtype] = Calibration(self._source, device, dtype)
+        return self._calibrations[device, dtype]
 
 
 def _check(matrix: Quantised, where: str) -> None:

@@ -7,6 +7,7 @@ from monokernel.formats.matrix import GROUP, Quantised
 DTYPES = [torch.bfloat16, torch.float16]
 METHODS = {
     "fp8": fp8.quantise,
+    "fine fp8": lambda values: fp8.quantise_finely(values, torch.ones(values.shape[1])),
     "int4": lambda values: int4.quantise(values, torch.ones(values.shape[1])),
     "plain": int4.round_to_nearest,
 }
@@ -40,7 +41,7 @@ def test_every_int4_code_and_zero_point_is_rounded_once(dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("columns", [8, 64, 200])
-@pytest.mark.parametrize(("method", "error"), [("fp8", 0.03), ("int4", 0.095), ("plain", 0.1)])
+@pytest.mark.parametrize(("method", "error"), [("fp8", 0.03), ("fine fp8", 0.025), ("int4", 0.095), ("plain", 0.1)])
 def test_the_error_is_what_the_bits_allow(method, error, columns, dtype):
     values = noise(37, columns, dtype)
     found = METHODS[method](values)
@@ -56,7 +57,7 @@ def test_awkward_rows_survive(method, dtype):
     values = torch.cat([row * 0, row * 0 + 3, row.abs(), -row.abs(), row * 1e-6, row * 2000]).to(dtype)
     found = METHODS[method](values)
     assert found.flaw() is None
-    assert method == "fp8" or max(found.codes.max(), found.zeros.max()) <= 15
+    assert found.format == "fp8" or max(found.codes.max(), found.zeros.max()) <= 15
     missed = (found.dequantise().float() - values).abs().amax(1)
     assert (missed <= 0.2 * values.abs().amax(1) + 1e-6).all()
     assert not found.dequantise()[0].any()
@@ -68,15 +69,16 @@ def test_each_fp8_row_has_its_own_scale():
     assert (missed < 0.03 * values.float().norm(dim=1)).all()
 
 
-def test_the_search_spares_the_columns_that_matter():
+@pytest.mark.parametrize(("search", "plain"), [(int4.quantise, "plain"), (fp8.quantise_finely, "fp8")])
+def test_a_search_spares_the_columns_that_matter(search, plain):
     values, importance = noise(256, 128), torch.ones(128)
     importance[::16] = 100
 
     def cost(found):
         return ((found.dequantise().float() - values).square() * importance).sum()
 
-    blind = int4.quantise(values, torch.ones(128))
-    assert cost(int4.quantise(values, importance)) < 0.8 * min(cost(blind), cost(int4.round_to_nearest(values)))
+    blind = search(values, torch.ones(128))
+    assert cost(search(values, importance)) < 0.8 * min(cost(blind), cost(METHODS[plain](values)))
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -1,21 +1,51 @@
-"""FP8 (E4M3), with one scale for each output channel."""
+"""FP8 (E4M3)."""
 
 import torch
 from torch import Tensor
 
-from .matrix import Quantised, group_count, slabs, stack
+from .matrix import Quantised, group_count, grouped, slabs, stack
 
 _LARGEST = 448.0
+_STRETCHES = tuple(1 + step / 64 for step in range(8))  # They slide the grid of values by up to its widest step.
 
 
 def quantise(matrix: Tensor) -> Quantised:
-    """The scales take the matrix's dtype."""
-    return stack([_round(matrix[rows]) for rows in slabs(matrix)])
+    """One scale for each output channel, in the matrix's dtype."""
+    return stack([_by_channel(matrix[rows]) for rows in slabs(matrix)])
 
 
-def _round(matrix: Tensor) -> Quantised:
+def quantise_finely(matrix: Tensor, importance: Tensor) -> Quantised:
+    """One scale for each group, chosen for the least squared error, which counts `importance[column]` times.
+
+    FP8's error is relative, so a scale can't make it smaller everywhere. But it can put the grid right on the few
+    weights that matter most.
+    """
+    weights = grouped(importance.float())
+    return stack([_by_group(matrix[rows], weights) for rows in slabs(matrix)])
+
+
+def _by_channel(matrix: Tensor) -> Quantised:
     values = matrix.float()
-    scales = (values.abs().amax(1, keepdim=True) / _LARGEST).clamp(min=torch.finfo(matrix.dtype).tiny).to(matrix.dtype)
+    scales = _scales(values.abs().amax(1, keepdim=True), matrix.dtype)
+    return Quantised("fp8", _round(values, scales).view(torch.uint8), scales.repeat(1, group_count(matrix.shape[1])))
+
+
+def _by_group(matrix: Tensor, importance: Tensor) -> Quantised:
+    values = grouped(matrix.float())
+    largest = values.abs().amax(-1, keepdim=True)
+    tried = [_scales(largest * stretch, matrix.dtype) for stretch in _STRETCHES]
+    errors = [
+        _round(values, scale).float().mul_(scale).sub_(values).square_().mul_(importance).sum(-1) for scale in tried
+    ]
+    scales = torch.cat(tried, -1).gather(-1, torch.stack(errors, -1).argmin(-1, keepdim=True))
+    codes = _round(values, scales).view(torch.uint8).flatten(1)[:, : matrix.shape[1]]
+    return Quantised("fp8", codes.contiguous(), scales[..., 0])
+
+
+def _scales(largest: Tensor, dtype: torch.dtype) -> Tensor:
+    return (largest / _LARGEST).clamp(min=torch.finfo(dtype).tiny).to(dtype)
+
+
+def _round(values: Tensor, scales: Tensor) -> Tensor:
     # A scale that was rounded down puts the largest value out of range, where E4M3 has only NaN.
-    codes = (values / scales).clamp_(-_LARGEST, _LARGEST).to(torch.float8_e4m3fn).view(torch.uint8)
-    return Quantised("fp8", codes, scales.repeat(1, group_count(matrix.shape[1])))
+    return (values / scales).clamp_(-_LARGEST, _LARGEST).to(torch.float8_e4m3fn)

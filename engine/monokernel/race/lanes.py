@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 from ..backend import Progress
+from ..choices import WEIGHT_FORMATS
 from ..errors import BusyError, ContextLengthError
 from ..request import Request
 from .abort import Abort
@@ -56,6 +57,12 @@ class Lane(Protocol):
     def run(self, request: Request, watcher: Watcher) -> Run: ...
 
 
+def lane_name(backend: str, weights: str | None) -> str:
+    """A quantised lane says so wherever its figures go."""
+    name = NAMES.get(backend, backend)
+    return f"{name} {weights}" if weights in WEIGHT_FORMATS else name
+
+
 class ServedLane:
     """The engine that also answers the chat."""
 
@@ -64,7 +71,7 @@ class ServedLane:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self.backend = engine.info.backend
-        self.name = NAMES.get(self.backend, self.backend)
+        self.name = lane_name(self.backend, engine.info.weights)
 
     def prepare(self, progress: Progress) -> None:
         """It is loaded already."""
@@ -78,9 +85,10 @@ class BaselineLane:
 
     queues = False
 
-    def __init__(self, backend: str, model: str | Path, context: int) -> None:
+    def __init__(self, backend: str, model: str | Path, context: int, weights: str | None = None) -> None:
         self.backend = backend
-        self.name = NAMES[backend]
+        self.name = lane_name(backend, weights)
+        self._weights = weights
         self._model = model
         self._context = context
         self._engine: Engine | None = None
@@ -90,7 +98,9 @@ class BaselineLane:
 
         if self._engine is None:
             progress("Loading", 0, 0)
-            self._engine = Engine.load(self._model, backend=self.backend, context=self._context, progress=progress)
+            self._engine = Engine.load(
+                self._model, backend=self.backend, weights=self._weights, context=self._context, progress=progress
+            )
 
     def run(self, request: Request, watcher: Watcher) -> Run:
         assert self._engine is not None, "prepare() comes first"
@@ -113,6 +123,16 @@ def baselines(engine: Engine, model: str | Path | None) -> tuple[list[BaselineLa
     context = min(CONTEXT, info.context)
     lanes = [BaselineLane(backend, model or info.model, context) for backend, why in obstacles.items() if not why]
     return lanes, [f"{NAMES[backend]} {why}" for backend, why in obstacles.items() if why]
+
+
+def formats(engine: Engine, model: str | Path | None) -> list[BaselineLane]:
+    """The kernel in each other weight format. Other backends gain no speed from one, so they race none."""
+    info = engine.info
+    if info.backend != "monokernel" or info.stored_weights in WEIGHT_FORMATS:
+        return []
+    served = info.weights if info.weights in WEIGHT_FORMATS else None
+    others = [weights for weights in (None, *WEIGHT_FORMATS) if weights != served]
+    return [BaselineLane(info.backend, model or info.model, min(CONTEXT, info.context), weights) for weights in others]
 
 
 def fit(request: Request, engine: Engine) -> Request:

@@ -43,7 +43,7 @@ class Race:
     date: str
     model: str
     device: str
-    weights: str
+    weights: str  # Of the lanes whose names give no format.
     bandwidth_limit: float | None  # Tokens a second, were reading the weights the only cost.
     prompt: str
     max_tokens: int

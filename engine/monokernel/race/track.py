@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from ..errors import MonokernelError
 from ..request import Request
 from .abort import Abort, AbortedError
-from .lanes import Lane, ServedLane, Watcher, baselines, fit
+from .lanes import Lane, ServedLane, Watcher, baselines, fit, formats
 from .results import Race, Run
 from .timeline import bandwidth_limit
 
@@ -34,7 +34,8 @@ log = logging.getLogger(__name__)
 class Track:
     def __init__(self, engine: Engine, model: str | Path | None, servers: Sequence[Lane] = ()) -> None:
         self._engine = engine
-        self._baselines, self.absent = baselines(engine, model)
+        others, self.absent = baselines(engine, model)
+        self._baselines = [*formats(engine, model), *others]
         self.lanes: list[Lane] = [ServedLane(engine), *self._baselines, *servers]
         self._turn = Lock()
 
@@ -68,7 +69,7 @@ class Track:
             date=datetime.now(UTC).date().isoformat(),
             model=info.model,
             device=info.device,
-            weights=info.weights,
+            weights=info.stored_weights,
             bandwidth_limit=bandwidth_limit(self._engine),
             prompt=str(request.prompt),
             max_tokens=request.max_tokens or 0,

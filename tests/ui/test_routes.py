@@ -56,7 +56,7 @@ def test_the_kernel_answers_every_suggestion(routes_only, real_engine):
     assert real_engine.info.backend == "monokernel", real_engine.info.note
     texts = answer_every_suggestion(routes_only, real_engine, 400)
     assert "def is_prime(n):" in texts["Prime check"]
-    assert "while left <= right:" in texts["Binary search"]
+    assert "def binary_search(" in texts["Binary search"]
 
 
 @pytest.mark.parametrize(

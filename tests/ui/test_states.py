@@ -41,6 +41,7 @@ def test_a_failed_load_says_why(serve, visit):
     state = EngineState()
     tab = visit(serve(state), ready=False)
     expect(tab.page.locator("#status")).to_have_text("Loading")
+    tab.chart("#speed-chart", "true")  # The page must be idle, because a server that has failed soon exits.
 
     def load(progress):
         raise ModelError("config.json is missing")

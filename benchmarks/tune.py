@@ -62,9 +62,8 @@ def main():
     rope = rope_table(spec, context, runtime.device)
     cache = torch.randn(cache_shape(spec, context), device=runtime.device, dtype=torch.bfloat16)
     job = Job([1], options.steps, Sampling(), spec.vocab)
-    print(
-        f"{options.shape} in {options.weights or spec.dtype} on {runtime.gpu.name}: microseconds a token after {options.positions} positions"
-    )
+    print(f"{options.shape} in {options.weights or spec.dtype} on {runtime.gpu.name}")
+    print(f"Microseconds a token, and a checksum of the tokens, after {options.positions} positions")
     for variant, plan in zip(options.variants, plans, strict=True):
         if plan.blocks not in models:
             models[plan.blocks] = PackedModel(weights, plan, runtime, lambda *_: None)
@@ -79,10 +78,8 @@ def main():
                 stages.append(decoder.last_profile().by_stage())
         print(*cells, variant or "default", flush=True)
         for row in stages:
-            print(
-                "  elapsed(hand-off/weights/work):",
-                *(f"{s.name[:4]} {s.elapsed:.0f}({s.hand_off:.0f}/{s.weights:.0f}/{s.working:.0f})" for s in row),
-            )
+            parts = (f"{s.name} {s.elapsed:.0f} ({s.hand_off:.0f}/{s.weights:.0f}/{s.working:.0f})" for s in row)
+            print("  elapsed (hand-off/weights/work):", ", ".join(parts))
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ struct Shared {
     // A product's input. A warp writes and reads only its own steps, so it needs no barrier of its own.
     alignas(16) u16 x[kWidestInput];
     struct {
-      alignas(16) u16 queries[kUnitHeads][kHeadDim + 32];          // Padded against bank conflicts,
+      alignas(16) u16 queries[kUnitHeads][kHeadDim + 32];         // Padded against bank conflicts,
       alignas(16) float mixed[kWarps][kUnitHeads][kHeadDim + 4];  // as is this.
       alignas(16) float peak[kUnitHeads][kWarps];
       alignas(16) float mass[kUnitHeads][kWarps];

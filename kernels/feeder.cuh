@@ -3,57 +3,88 @@
 #pragma once
 #include "ring.cuh"
 
-DEVICE void fill(Slot slot, const char* from, u32 bytes, u64 policy) {
-  char* to = shared().ring + slot.index * kSlotBytes;
-  u64* full = &shared().full[slot.index];
-  if constexpr (kBulkCopies) {
-    ptx::copy_bulk(to, from, bytes, full, policy);
-  } else {
-    _Pragma("unroll 8") for (u32 i = lane() * 16; i < bytes; i += 32 * 16) ptx::copy_async(to + i, from + i, policy);
-    ptx::arrive_after_copies(full);
+// The block's stream, in chunks of one slot. The last chunk may be short.
+struct Chunks {
+  const char* start;
+  u32 count;
+  u32 last_bytes;
+  u64 policy = ptx::evict_first();
+
+  DEVICE explicit Chunks(const Launch& launch) : start(launch.streams + stream_start(ptx::block())) {
+    const u64 last_byte = stream_bytes(ptx::block()) - 1;
+    count = last_byte / kSlotBytes + 1;
+    last_bytes = last_byte % kSlotBytes + 1;
   }
+  DEVICE const char* address(u32 chunk) const { return start + static_cast<u64>(chunk) * kSlotBytes; }
+  DEVICE u32 bytes(u32 chunk) const { return chunk + 1 < count ? kSlotBytes : last_bytes; }
+  DEVICE u32 after(u32 chunk) const { return chunk + 1 < count ? chunk + 1 : 0; }
+
+  DEVICE void copy(u32 chunk, Slot slot) const {
+    char* to = shared().ring + slot.index * kSlotBytes;
+    u64* full = &shared().full[slot.index];
+    if constexpr (kBulkCopies) {
+      ptx::copy_bulk(to, address(chunk), bytes(chunk), full, policy);
+    } else {
+    UNROLL_8 for (u32 i = lane() * 16; i < bytes(chunk); i += 32 * 16) {
+        ptx::copy_async(to + i, address(chunk) + i, policy);
+      }
+      ptx::arrive_after_copies(full);
+    }
+  }
+};
+
+// While the ring is full, up to kAhead more chunks go to L2, so that memory stays busy through a long wait. A
+// prefetch never says that it is done, so they are paced by the clock, at about the rate that memory delivers.
+struct LookAhead {
+  u32 next = 0;  // The first chunk that is neither copied nor prefetched.
+  int lead = 0;
+  u32 last = 0;  // When memory was last asked for a chunk.
+
+  DEVICE void extend(const Chunks& chunks) {
+    if (lead >= kAhead || ptx::cycles() - last < kPaceCycles) return;
+    ptx::prefetch_bulk(chunks.address(next), chunks.bytes(next), chunks.policy);
+    next = chunks.after(next);
+    lead++;
+    last =
+        kEagerAhead == 2 ? ptx::cycles() - lesser<u32>(ptx::cycles() - last - kPaceCycles, kPaceCycles) : ptx::cycles();
+  }
+  DEVICE void note_copy(const Chunks& chunks) {
+    if (lead == 0) {
+      next = chunks.after(next);
+      last = ptx::cycles();
+      return;
+    }
+    lead--;
+    if (kEagerAhead) extend(chunks);
+    else last = ptx::cycles();
+  }
+};
+
+// Returns false once the readers have finished. It needs no bound of its own: each of their waits has one.
+DEVICE bool wait_until_empty(Slot slot, const Chunks& chunks, LookAhead& ahead) {
+  u64* empty = &shared().empty[slot.index];
+  if constexpr (kAhead > 0) {
+    for (; !ptx::barrier_test(empty, slot.lap ^ 1) && !shared().finished; ptx::relax()) ahead.extend(chunks);
+  } else {
+    while (!ptx::barrier_try(empty, slot.lap ^ 1) && !shared().finished) ptx::relax();
+  }
+  return !(kBulkCopies ? shared().finished : ptx::warp_any(shared().finished));
 }
 
 DEVICE void feed(const Launch& launch) {
   if (kBulkCopies && lane() > 0) return;
-  const char* stream = launch.streams + stream_start(ptx::block());
-  const u64 length = stream_bytes(ptx::block()), policy = ptx::evict_first();
+  const Chunks chunks(launch);
+  LookAhead ahead;
   Slot slot, oldest;
   int in_flight = 0;
-  int ahead = 0;
-  u32 last = 0;
-  for (u64 at = 0;; slot.advance()) {
+  for (u32 chunk = 0; wait_until_empty(slot, chunks, ahead); chunk = chunks.after(chunk), slot.advance()) {
+    chunks.copy(chunk, slot);
+    if constexpr (kAhead > 0) ahead.note_copy(chunks);
     // More copies in flight would only queue in front of the hand-offs.
-    if (in_flight == kInFlight) {
-      wait_until_full(launch, oldest);
-      oldest.advance();
-      in_flight--;
-    }
-    // This wait needs no bound of its own: each of the readers' waits has one.
-    if constexpr (kAhead > 0) {
-      while (!ptx::barrier_test(&shared().empty[slot.index], slot.lap ^ 1) && !shared().finished) {
-        if (ahead < kAhead && ptx::cycles() - last > kPace) {
-          const u64 from = at + ahead * kSlotBytes;
-          if (from + kSlotBytes <= length) ptx::prefetch_bulk(stream + from, kSlotBytes, policy);
-          ahead++;
-          last = ptx::cycles();
-        }
-      }
-      if (kEagerAhead && ahead > 0) {
-        if (ptx::cycles() - last > kPace) {
-          const u64 from = at + ahead * kSlotBytes;
-          if (from + kSlotBytes <= length) ptx::prefetch_bulk(stream + from, kSlotBytes, policy);
-          ahead++;
-          last = kEagerAhead == 1 ? ptx::cycles() : greater<int>(kPace, ptx::cycles() - last - kPace) + last;
-        }
-      } else last = ptx::cycles();
-      if (ahead) ahead--;
-    } else
-    while (!ptx::barrier_try(&shared().empty[slot.index], slot.lap ^ 1) && !shared().finished) ptx::relax();
-    if (kBulkCopies ? shared().finished : ptx::warp_any(shared().finished)) break;
-    fill(slot, stream + at, static_cast<u32>(lesser<u64>(kSlotBytes, length - at)), policy);
-    in_flight++;
-    at = at + kSlotBytes < length ? at + kSlotBytes : 0;
+    if (++in_flight < kInFlight) continue;
+    wait_until_full(launch, oldest);
+    oldest.advance();
+    in_flight--;
   }
   // Shared memory must outlive the copies into it.
   for (; in_flight; in_flight--, oldest.advance()) wait_until_full(launch, oldest);

@@ -52,7 +52,8 @@ DEVICE u32 layer_bytes(int block) {
 }
 DEVICE u64 stream_bytes(int block) { return static_cast<u64>(kLayers) * layer_bytes(block) + Head::bytes(block); }
 DEVICE u64 stream_start(int block) {
-  const u64 layer = Qkv::room_before(block) + Out::room_before(block) + GateUp::room_before(block) + Down::room_before(block);
+  const u64 layer =
+      Qkv::room_before(block) + Out::room_before(block) + GateUp::room_before(block) + Down::room_before(block);
   return ((kLayers * layer + Head::room_before(block)) / kStreamAlignment + block) * kStreamAlignment;
 }
 

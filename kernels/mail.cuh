@@ -1,4 +1,4 @@
-// Hand-offs between blocks: publish and receive.
+// Hand-offs between blocks: publish or broadcast, and receive.
 //
 // Bit 0 of every word is a tag that flips each time its mailbox is used, so data is its own ready flag and
 // needs no fence. That is sound under two rules:
@@ -15,39 +15,41 @@ struct alignas(128) Split {
   u32 log_mass[kHeads];
 };
 
-struct alignas(128) Copy {
+// The mailboxes that every block reads. Readers of one cache line queue behind each other and hold up its writers,
+// so there are kBoards copies, each with its own share of the readers.
+struct alignas(128) Board {
   alignas(128) u32 after_attention[kHidden];  // FP32
   alignas(128) u32 activations[kIntermediate / 2];
-  alignas(128) u32 after_mlp[kHidden];  // FP32
+  alignas(128) u32 after_mlp[kHidden];                    // FP32
   Split narrow[kNarrowSplits * (kNarrowSplits + 1) / 2];  // A mailbox for each number of splits, by rule 1.
 };
+
 struct Mail {
-  Copy copies[kCopies];
+  Board boards[kBoards];
   alignas(128) u32 qkv[kQkvDim];  // FP32
   Split wide[kWideSplits];
   // The sampler's exchanges follow one another directly, so rule 2 takes two mailboxes in turn.
   alignas(128) u32 votes[2][kBlocks][2];
   alignas(128) u32 surveys[2][kWarps][kBlocks][2];
-  alignas(128) u32 arrivals;
+  alignas(128) u32 announcements;
 };
 static_assert(sizeof(Mail) <= kMailBytes, "the plan miscounts the mailboxes");
 
-DEVICE Copy& inbox(const State& state) { return state.launch.mail->copies[ptx::block() % kCopies]; }
-DEVICE Copy& outbox(const State& state) { return state.launch.mail->copies[0]; }
+DEVICE const Board& inbox(const State& state) { return state.launch.mail->boards[ptx::block() % kBoards]; }
+DEVICE Board& outbox(const State& state) { return state.launch.mail->boards[0]; }
 
-template <int Copies = 1>
-DEVICE void publish(u32* to, u32 word, u32 tag) {
-  UNROLL for (int c = 0; c < Copies; c++) ptx::store_relaxed(to + c * (sizeof(Copy) / 4), (word & ~1u) | tag);
+DEVICE void publish(u32* to, u32 word, u32 tag) { ptx::store_relaxed(to, (word & ~1u) | tag); }
+
+// To a place in the outbox, and so on every board.
+DEVICE void broadcast(u32* to, u32 word, u32 tag) {
+  UNROLL for (int board = 0; board < kBoards; board++) publish(to + board * (sizeof(Board) / 4), word, tag);
 }
-template <int Copies = 1>
-DEVICE void publish_float(u32* to, float value, u32 tag) { publish<Copies>(to, ptx::bits(value), tag); }
 
-// The tag takes the last bit of `low`, so round it to the bits that are left.
-template <int Copies = 1>
-DEVICE void publish_pair(u32* to, float low, float high, u32 tag) {
+// Two 16-bit values as a word. The tag takes the last bit of `low`, so it is rounded to the bits that are left.
+DEVICE u32 pair_word(float low, float high) {
   constexpr u32 kHalfStep = 1u << (23 - Half::kMantissaBits);
   const float rounded = ptx::from_bits((ptx::bits(low) + kHalfStep) & ~(2 * kHalfStep - 1));
-  publish<Copies>(to, Half::pack(low == low ? rounded : low, high), tag);
+  return Half::pack(low == low ? rounded : low, high);
 }
 
 // N words that a lane waits for. One that is not `wanted` counts as arrived, and reads as zeros.
@@ -85,32 +87,33 @@ DEVICE u32 check_all(Letter<N> (&letters)[Count], u32 tag) {
 }
 
 // Whole warps call this, with one or more arrays of letters.
-template <class First, class... Letters>
-DEVICE void receive(State& state, u32 tag, First& first, Letters&... letters) {
+template <class... Letters>
+DEVICE void receive(State& state, u32 tag, Letters&... letters) {
   const u32 start = state.trace.now();
-  Patience patience;
-  for (;; patience.spend(state.launch, kFaultHandOff)) {
-    poll_all(first);
+  for (Patience patience;; patience.spend(state.launch, kFaultHandOff)) {
     (poll_all(letters), ...);
-    if (!ptx::warp_any((check_all(first, tag) | ... | check_all(letters, tag)))) break;
+    if (!ptx::warp_any((check_all(letters, tag) | ...))) break;
   }
   state.trace.on_mail += state.trace.now() - start;
 }
 
-template <int Bit>
+// Where kHinted, blocks count their broadcasts, and one thread of each watches the count before any polls the board.
+// The count orders nothing: the tags still decide. It only keeps early polls out of the writers' way.
 DEVICE void announce(State& state) {
-  if constexpr (kHints >> Bit & 1) {
-    if (ptx::thread() == 0) ptx::add_relaxed(&state.launch.mail->arrivals, 1);
-    state.arrivals += kBlocks;
+  if constexpr (kHinted) {
+    if (ptx::thread() == 0) ptx::add_relaxed(&state.launch.mail->announcements, 1);
+    state.announcements += kBlocks;
   }
 }
-template <int Bit>
-DEVICE void await_hint(State& state) {
-  const u32 start = state.trace.now();
-  if constexpr (kHints >> Bit & 1) {
+DEVICE void await_announcements(State& state) {
+  if constexpr (kHinted) {
+    const u32 start = state.trace.now();
     Patience patience;
-    if (ptx::thread() == 0) while (ptx::load_relaxed<1>(&state.launch.mail->arrivals).at[0] + kSlack < state.arrivals) patience.spend(state.launch, kFaultHandOff);
+    while (ptx::thread() == 0 &&
+           ptx::load_relaxed<1>(&state.launch.mail->announcements).at[0] + kHintSlack < state.announcements) {
+      patience.spend(state.launch, kFaultHandOff);
+    }
     sync_consumers();
+    state.trace.on_mail += state.trace.now() - start;
   }
-  state.trace.on_mail += state.trace.now() - start;
 }

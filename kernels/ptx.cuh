@@ -21,7 +21,9 @@ DEVICE int thread() {
 }
 // For whole warps. The shuffle proves to the compiler that the lanes agree, so it branches on the result, and
 // computes with it, with no reconvergence code and in uniform registers.
-DEVICE int uniform_warp() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
+DEVICE int uniform_warp() {
+  return __shfl_sync(~0u, threadIdx.x / 32, 0);
+}
 DEVICE int block() { return blockIdx.x; }
 DEVICE void* shared_memory() { return dynamic_shared; }
 DEVICE u32 shared_address(const void* p) { return static_cast<u32>(__cvta_generic_to_shared(p)); }
@@ -42,7 +44,9 @@ DEVICE void relax() {}
 DEVICE void trap() { __trap(); }
 
 // Numbers.
-DEVICE u32 bits(float x) { return __float_as_uint(x); }
+DEVICE u32 bits(float x) {
+  return __float_as_uint(x);
+}
 DEVICE float from_bits(u32 x) { return __uint_as_float(x); }
 DEVICE float rsqrt(float x) { return rsqrtf(x); }
 DEVICE float divide(float a, float b) { return __fdividef(a, b); }
@@ -97,17 +101,20 @@ DEVICE float widen_f16(u16 half) {
 //   a: rows g, g + 8, g, g + 8 of the column pairs t, t, t + 4, t + 4
 //   b: row pairs t and t + 4 of column g
 //   c: columns 2t and 2t + 1 of row g, then of row g + 8
-#define MMA(type)                                                                                                \
-  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                                    \
-               "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"                                           \
-               : "+f"(c.at[0]), "+f"(c.at[1]), "+f"(c.at[2]), "+f"(c.at[3])                                      \
+#define MMA(type)                                                           \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type       \
+               ".f32 "                                                      \
+               "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"      \
+               : "+f"(c.at[0]), "+f"(c.at[1]), "+f"(c.at[2]), "+f"(c.at[3]) \
                : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "r"(b.at[0]), "r"(b.at[1]))
 DEVICE void mma_bf16(Floats<4>& c, Words<4> a, Words<2> b) { MMA("bf16"); }
 DEVICE void mma_f16(Floats<4>& c, Words<4> a, Words<2> b) { MMA("f16"); }
 #undef MMA
 
 // Whole warps and blocks.
-DEVICE float shuffle(float x, int lane) { return __shfl_sync(~0u, x, lane); }
+DEVICE float shuffle(float x, int lane) {
+  return __shfl_sync(~0u, x, lane);
+}
 DEVICE float shuffle_xor(float x, int mask) { return __shfl_xor_sync(~0u, x, mask); }
 DEVICE u32 warp_max(u32 x) { return __reduce_max_sync(~0u, x); }
 DEVICE u32 warp_add(u32 x) { return __reduce_add_sync(~0u, x); }
@@ -116,7 +123,9 @@ DEVICE bool warp_any(bool x) { return __any_sync(~0u, x); }
 DEVICE void sync_warp() { __syncwarp(); }
 DEVICE void sync_block() { __syncthreads(); }
 template <int Threads>
-DEVICE void sync_first() { asm volatile("bar.sync 1, %0;" ::"n"(Threads) : "memory"); }
+DEVICE void sync_first() {
+  asm volatile("bar.sync 1, %0;" ::"n"(Threads) : "memory");
+}
 
 // Memory that other blocks write. L1 is not coherent between SMs, so these go to L2.
 // `w` stays as it is unless `wanted`; the predicate saves a branch in polling loops.
@@ -126,10 +135,15 @@ DEVICE void load_relaxed_if(u32 wanted, Words<N>& w, const void* from) {
   if constexpr (N == 1) {
     asm volatile(LOAD_IF("%2", ".u32 %0, [%1]") : "+r"(w.at[0]) : "l"(from), "r"(wanted) : "memory");
   } else if constexpr (N == 2) {
-    asm volatile(LOAD_IF("%3", ".v2.u32 {%0,%1}, [%2]") : "+r"(w.at[0]), "+r"(w.at[1]) : "l"(from), "r"(wanted) : "memory");
+    asm volatile(LOAD_IF("%3", ".v2.u32 {%0,%1}, [%2]")
+                 : "+r"(w.at[0]), "+r"(w.at[1])
+                 : "l"(from), "r"(wanted)
+                 : "memory");
   } else {
     asm volatile(LOAD_IF("%5", ".v4.u32 {%0,%1,%2,%3}, [%4]")
-                 : "+r"(w.at[0]), "+r"(w.at[1]), "+r"(w.at[2]), "+r"(w.at[3]) : "l"(from), "r"(wanted) : "memory");
+                 : "+r"(w.at[0]), "+r"(w.at[1]), "+r"(w.at[2]), "+r"(w.at[3])
+                 : "l"(from), "r"(wanted)
+                 : "memory");
   }
 }
 #undef LOAD_IF
@@ -157,7 +171,9 @@ DEVICE Words<N> load_early(const void* from) {
     asm volatile("ld.global.v2.u32 {%0,%1}, [%2];" : "=r"(w.at[0]), "=r"(w.at[1]) : "l"(from) : "memory");
   } else {
     asm volatile("ld.global.v4.u32 {%0,%1,%2,%3}, [%4];"
-                 : "=r"(w.at[0]), "=r"(w.at[1]), "=r"(w.at[2]), "=r"(w.at[3]) : "l"(from) : "memory");
+                 : "=r"(w.at[0]), "=r"(w.at[1]), "=r"(w.at[2]), "=r"(w.at[3])
+                 : "l"(from)
+                 : "memory");
   }
   return w;
 }
@@ -188,7 +204,9 @@ DEVICE void barrier_arrive(u64* barrier) {
 DEVICE bool barrier_test(u64* barrier, u32 parity) {
   u32 ended;
   asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
-               : "=r"(ended) : "r"(shared_address(barrier)), "r"(parity) : "memory");
+               : "=r"(ended)
+               : "r"(shared_address(barrier)), "r"(parity)
+               : "memory");
   return ended;
 }
 // The same, but where the hardware can, it first sleeps a short while on the barrier.
@@ -196,7 +214,9 @@ DEVICE bool barrier_try(u64* barrier, u32 parity) {
 #if __CUDA_ARCH__ >= 900
   u32 ended;
   asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
-               : "=r"(ended) : "r"(shared_address(barrier)), "r"(parity) : "memory");
+               : "=r"(ended)
+               : "r"(shared_address(barrier)), "r"(parity)
+               : "memory");
   return ended;
 #else
   return barrier_test(barrier, parity);
@@ -211,18 +231,23 @@ DEVICE u64 evict_first() {
 }
 // Hopper and later: arrives at the barrier, and holds its phase open until the bytes have landed.
 DEVICE void copy_bulk(void* to, const void* from, u32 bytes, u64* barrier, u64 policy) {
-  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
-               ::"r"(shared_address(barrier)), "r"(bytes) : "memory");
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
-               ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(barrier)), "l"(policy) : "memory");
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(barrier)), "r"(bytes)
+               : "memory");
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
+          "r"(shared_address(to)),
+      "l"(from), "r"(bytes), "r"(shared_address(barrier)), "l"(policy)
+      : "memory");
 }
 DEVICE void prefetch_bulk(const void* from, u32 bytes, u64 policy) {
-  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(from), "r"(bytes), "l"(policy) : "memory");
+  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(from), "r"(bytes), "l"(policy)
+               : "memory");
 }
 // Ampere and later: 16 bytes a thread.
 DEVICE void copy_async(void* to, const void* from, u64 policy) {
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;"
-               ::"r"(shared_address(to)), "l"(from), "l"(policy) : "memory");
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+               "l"(policy)
+               : "memory");
 }
 DEVICE void arrive_after_copies(u64* barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(barrier)) : "memory");

@@ -45,7 +45,9 @@ struct RingReader {
     trace.on_weights += trace.now() - start;
   }
   template <int N>
-  DEVICE Words<N> read(u32 offset) const { return view<Words<N>>(shared().ring + wrap(cursor + offset)); }
+  DEVICE Words<N> read(u32 offset) const {
+    return view<Words<N>>(shared().ring + wrap(cursor + offset));
+  }
   DEVICE void release(u32 bytes) {
     ptx::sync_warp();
     const u32 slot = cursor / kSlotBytes + lane();
@@ -54,7 +56,9 @@ struct RingReader {
     arrived -= bytes;
   }
   // The stream starts again in a fresh slot.
-  DEVICE void rewind() { release(arrived); }
+  DEVICE void rewind() {
+    release(arrived);
+  }
 
  private:
   static DEVICE u32 wrap(u32 offset) { return lesser(offset, offset - kRingBytes); }

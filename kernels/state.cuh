@@ -14,5 +14,5 @@ struct State {
   u32 votes = 0;        // Rounds so far.
   u32 surveys = 0;      // Likewise.
   u32 partial_set = 0;  // Which of Shared::partial the next batch takes.
-  u32 arrivals = 0;
+  u32 announcements = 0;
 };

@@ -5,7 +5,7 @@
 
 struct Trace {
   u32 stage = 0;
-  u32 on_mail = 0;     // Cycles that this stage has waited for other blocks,
+  u32 on_mail = 0;  // Cycles that this stage has waited for other blocks,
   u32 on_weights = 0;  // and for the ring.
 
   DEVICE u32 now() const { return kTraced ? ptx::cycles() : 0; }

@@ -19,15 +19,24 @@ struct alignas(4 * N) Floats {
 // Inlined everywhere, so that state stays in registers and the kernel has no stack frame.
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
+#define UNROLL_8 _Pragma("unroll 8")
 #define ROLLED _Pragma("unroll 1")
 
 template <class T>
-DEVICE constexpr T lesser(T a, T b) { return a < b ? a : b; }
+DEVICE constexpr T lesser(T a, T b) {
+  return a < b ? a : b;
+}
 template <class T>
-DEVICE constexpr T greater(T a, T b) { return a > b ? a : b; }
+DEVICE constexpr T greater(T a, T b) {
+  return a > b ? a : b;
+}
 DEVICE constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
 template <class T>
-DEVICE T& view(void* address) { return *static_cast<T*>(address); }
+DEVICE T& view(void* address) {
+  return *static_cast<T*>(address);
+}
 template <class T>
-DEVICE const T& view(const void* address) { return *static_cast<const T*>(address); }
+DEVICE const T& view(const void* address) {
+  return *static_cast<const T*>(address);
+}

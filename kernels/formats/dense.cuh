@@ -6,13 +6,15 @@
 
 // A matrix's rows in plain order, on their way into the streams.
 struct PlainRows {
-  char* values;  // 16-bit weights, or one code a byte.
-  u16* scales;   // One for each step,
+  char* values;          // 16-bit weights, or one code a byte.
+  u16* scales;           // One for each step,
   unsigned char* zeros;  // as here.
 };
 
 // An operand takes a row's pairs of columns in the order 0, 2, 1, 3. This is its own inverse.
-DEVICE Words<4> operand_order(const Words<4>& w) { return {w.at[0], w.at[2], w.at[1], w.at[3]}; }
+DEVICE Words<4> operand_order(const Words<4>& w) {
+  return {w.at[0], w.at[2], w.at[1], w.at[3]};
+}
 
 // A step is its rows one after another, each already in operand order.
 struct Dense {
@@ -28,12 +30,15 @@ struct Dense {
   // Rows past a short tile's end read as other data; their sums are dropped.
   template <int Halves, class Memory>
   DEVICE void load(const Memory& memory, u32 step, int, int lane) {
-    UNROLL for (int half = 0; half < Halves; half++) halves[half] = memory.template read<4>(step + half * 512 + lane * 16);
+    UNROLL for (int half = 0; half < Halves; half++) {
+      halves[half] = memory.template read<4>(step + half * 512 + lane * 16);
+    }
   }
   DEVICE Words<4> operand(int half, int) const { return halves[half]; }
 
   // `piece` counts the steps of all rows before this one.
   static DEVICE void store(char* step, int, int lane, int half, const PlainRows& from, u64 piece) {
-    view<Words<4>>(step + half * 512 + lane * 16) = operand_order(view<Words<4>>(from.values + piece * 64 + lane % 4 * 16));
+    view<Words<4>>(step + half * 512 + lane * 16) =
+        operand_order(view<Words<4>>(from.values + piece * 64 + lane % 4 * 16));
   }
 };

@@ -9,7 +9,9 @@ struct Fp8 : Grouped<64, 2> {
 
   template <int, class Memory>
   DEVICE void load(const Memory& memory, u32 step, int rows, int lane) {
-    UNROLL for (int half = 0; half < 2; half++) codes[half] = memory.template read<4>(step + codes_at(rows, lane, half));
+    UNROLL for (int half = 0; half < 2; half++) {
+      codes[half] = memory.template read<4>(step + codes_at(rows, lane, half));
+    }
     scales = memory.template read<1>(step + scales_at(rows, lane)).at[0];
   }
   DEVICE Words<4> operand(int half, int part) const {
@@ -19,7 +21,8 @@ struct Fp8 : Grouped<64, 2> {
     Words<4> pairs;
     UNROLL for (int i = 0; i < 4; i++) {
       const u32 word = codes[half].at[2 * part + i / 2];
-      pairs.at[i] = Half::multiply((i % 2 ? ptx::extend_high_bytes(word) : ptx::extend_low_bytes(word)) << kShift & kMask, scale);
+      pairs.at[i] =
+          Half::multiply((i % 2 ? ptx::extend_high_bytes(word) : ptx::extend_low_bytes(word)) << kShift & kMask, scale);
     }
     return operand_order(pairs);
   }
@@ -29,7 +32,9 @@ struct Fp8 : Grouped<64, 2> {
       view<Words<2>>(step + codes_at(rows, lane, half) + 8 * part) = codes_of(from, piece, part, lane);
     }
     const float undo = ptx::from_bits((127 + Half::kExponentBias - 7) << 23);
-    if (lane % 4 == 0) view<u16>(step + scales_at(rows, lane) + 2 * half) = Half::pack(widen(from.scales[piece]) * undo, 0);
+    if (lane % 4 == 0) {
+      view<u16>(step + scales_at(rows, lane) + 2 * half) = Half::pack(widen(from.scales[piece]) * undo, 0);
+    }
   }
 
  private:

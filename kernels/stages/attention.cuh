@@ -12,7 +12,9 @@ struct Task {
   DEVICE int kv_head() const { return first_head() / (kHeads / kKvHeads); }
   DEVICE int first_tile(const State& state, const Spread& spread) const { return state.warp * spread.splits + split; }
   // The last split has the fewest tiles, so it takes the current position too.
-  DEVICE bool has_newest(const Spread& spread) const { return split == spread.splits - 1; }
+  DEVICE bool has_newest(const Spread& spread) const {
+    return split == spread.splits - 1;
+  }
 };
 
 // Starts this block's first keys and values on their way to L2, a stage before they are needed.
@@ -45,15 +47,16 @@ DEVICE void publish_head(const State& state, const Spread& spread, Task task, Wo
   mass = mass == 0 ? 1 : mass;  // A wide split may be empty.
   const float scale = ptx::divide(1, mass);
   const int head = task.first_head() + warp();
-  const auto send = [&](auto copies, Split& to, u32 tag) {
-  UNROLL for (int half = 0; half < 2; half++) {
-    u32* pair = to.mixed + (head * kHeadDim + HeadVector::channel(half)) / 2;
-    if (HeadVector::active()) publish_pair<sizeof(copies) / 4>(pair, sums[2 * half] * scale, sums[2 * half + 1] * scale, tag);
-  }
-  if (lane() == 0) publish_float<sizeof(copies) / 4>(to.log_mass + head, most + ptx::log2(mass), tag);
+  Split& to =
+      spread.wide ? state.launch.mail->wide[task.split] : outbox(state).narrow[spread.narrow_index() + task.split];
+  const auto send = [&](u32* at, u32 word) {
+    spread.wide ? publish(at, word, spread.wide_tag(state)) : broadcast(at, word, spread.narrow_tag(state));
   };
-  if (spread.wide) send(Words<1>{}, state.launch.mail->wide[task.split], spread.wide_tag(state));
-  else send(Words<kCopies>{}, outbox(state).narrow[spread.narrow_index() + task.split], spread.narrow_tag(state));
+  UNROLL for (int half = 0; half < 2; half++) {
+    const u32 word = pair_word(sums[2 * half] * scale, sums[2 * half + 1] * scale);
+    if (HeadVector::active()) send(to.mixed + (head * kHeadDim + HeadVector::channel(half)) / 2, word);
+  }
+  if (lane() == 0) send(to.log_mass + head, ptx::bits(most + ptx::log2(mass)));
 }
 
 DEVICE void attend_split(State& state, const Spread& spread, int layer, Task task) {
@@ -69,7 +72,8 @@ DEVICE void attend_split(State& state, const Spread& spread, int layer, Task tas
 
   Newest newest = {};
   if (leads) {
-    newest.receive_head(state, state.launch.vectors[layer], task.first_head() + warp(), task.kv_head(), task.has_newest(spread));
+    newest.receive_head(state, state.launch.vectors[layer], task.first_head() + warp(), task.kv_head(),
+                        task.has_newest(spread));
     newest.query.store_as_operand(shared().attention.queries[warp()]);
   }
   sync_consumers();

@@ -18,7 +18,9 @@ DEVICE void exchange(State& state, u32 (*mailbox)[2], u32 round, u32 word, u32 n
   // The word's last bit rides with the number, since the tag takes its place.
   if (lane() < 2) publish(&mailbox[ptx::block()][lane()], lane() ? number << 2 | (word & 1) << 1 : word, tag);
   Letter<2> letters[kMine];
-  UNROLL for (int i = 0; i < kMine; i++) letters[i].expect(mailbox[0] + 2 * (i * 32 + lane()), tag, i * 32 + lane() < kBlocks);
+  UNROLL for (int i = 0; i < kMine; i++) {
+    letters[i].expect(mailbox[0] + 2 * (i * 32 + lane()), tag, i * 32 + lane() < kBlocks);
+  }
   receive(state, tag, letters);
   UNROLL for (int i = 0; i < kMine; i++) {
     if (i * 32 + lane() < kBlocks) take(letters[i].word(0) | (letters[i].word(1) >> 1 & 1), letters[i].word(1) >> 2);

@@ -7,7 +7,7 @@ template <class M, int Width>
 struct Cover {
   static constexpr int kLanesPerStep = M::kStepColumns / Width;
   static constexpr int kStepsPerLoad = 32 / kLanesPerStep;
-  static constexpr int kLoads = ceil_div(M::kSteps, kWarps * kStepsPerLoad);
+  static constexpr int kLoads = ceil_div(M::kSteps, kWarps* kStepsPerLoad);
 
   static DEVICE int column(int load) {
     const int step = (load * kStepsPerLoad + lane() / kLanesPerStep) * kWarps + warp();
@@ -25,7 +25,9 @@ struct Normed {
   float squares;  // This lane's; in a narrow format, the warp's.
 
   // A narrow format would overflow or underflow on a bare residual, so each warp scales its own steps.
-  DEVICE float scale() const { return Half::kNarrowRange ? 16 * ptx::rsqrt(squares + 1e-20f) : 1; }
+  DEVICE float scale() const {
+    return Half::kNarrowRange ? 16 * ptx::rsqrt(squares + 1e-20f) : 1;
+  }
   DEVICE float settle() const {
     shared().squares[warp()] = Half::kNarrowRange ? squares : warp_sum(squares);
     return Half::kNarrowRange ? ptx::divide(1, scale()) : 1;
@@ -34,7 +36,7 @@ struct Normed {
 
 // The residual times a norm's weights: from `mailbox` or, if not `posted`, from the current token's embedding.
 // Dividing by the root mean square commutes with the product, so that waits for the sums: see inverse_rms.
-template <class M, int Bit>
+template <class M>
 DEVICE Normed gather_normed(State& state, const u32* mailbox, u32 tag, const u16* norm, bool posted = true) {
   using Mine = Cover<M, 4>;
   Words<2> weights[Mine::kLoads] = {};
@@ -43,7 +45,7 @@ DEVICE Normed gather_normed(State& state, const u32* mailbox, u32 tag, const u16
   }
   float values[Mine::kLoads][4];
   if (posted) {
-    await_hint<Bit>(state);
+    await_announcements(state);
     Letter<4> letters[Mine::kLoads];
     UNROLL for (int i = 0; i < Mine::kLoads; i++) letters[i].expect(mailbox + Mine::column(i), tag, Mine::has(i));
     receive(state, tag, letters);
@@ -76,7 +78,7 @@ DEVICE float inverse_rms() { return ptx::rsqrt(tree_sum<kWarps>(shared().squares
 
 DEVICE Plain gather_activations(State& state) {
   using Mine = Cover<Down, 8>;
-  await_hint<3>(state);
+  await_announcements(state);
   Letter<4> letters[Mine::kLoads];
   UNROLL for (int i = 0; i < Mine::kLoads; i++) {
     letters[i].expect(inbox(state).activations + Mine::column(i) / 2, state.tag, Mine::has(i));
@@ -84,7 +86,9 @@ DEVICE Plain gather_activations(State& state) {
   receive(state, state.tag, letters);
   UNROLL for (int i = 0; i < Mine::kLoads; i++) {
     const Letter<4>& got = letters[i];
-    if (Mine::has(i)) view<Words<4>>(shared().x + Mine::column(i)) = {got.word(0), got.word(1), got.word(2), got.word(3)};
+    if (Mine::has(i)) {
+      view<Words<4>>(shared().x + Mine::column(i)) = {got.word(0), got.word(1), got.word(2), got.word(3)};
+    }
   }
   return {};
 }

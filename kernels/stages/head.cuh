@@ -17,7 +17,7 @@ DEVICE u32 project_head(State& state, int step) {
   const Launch& launch = state.launch;
   u32 news = 0;
   project<Head>(
-      state, [&] { return gather_normed<Head, 0>(state, inbox(state).after_mlp, state.tag, launch.final_norm); },
+      state, [&] { return gather_normed<Head>(state, inbox(state).after_mlp, state.tag, launch.final_norm); },
       [&](int index, const float* sums) {
         const int id = first_id() + index;
         const float logit = sums[0] * inverse_rms();
@@ -34,7 +34,7 @@ DEVICE u32 project_head(State& state, int step) {
 }
 
 DEVICE void apply_penalties(const Launch& launch) {
-  _Pragma("unroll 8") for (int i = ptx::thread(); i < own_ids(launch); i += kThreads) {
+  UNROLL_8 for (int i = ptx::thread(); i < own_ids(launch); i += kThreads) {
     const u32 seen = launch.seen[first_id() + i], times = seen & ~kInPrompt;
     if (!seen) continue;
     float logit = shared().head.logits[i];

@@ -13,20 +13,24 @@ template <bool Biased>
 DEVICE void add_to_residual(const State& state, int index, float sum, const u16* bias, u32* mailbox) {
   const int row = Out::first(ptx::block()) + index;
   if (Biased) sum += widen(bias[row]);
-  publish_float<kCopies>(mailbox + row, shared().residual[index] += sum, state.tag);
+  broadcast(mailbox + row, ptx::bits(shared().residual[index] += sum), state.tag);
 }
 
 DEVICE void project_qkv(State& state, const LayerVectors& vectors, bool first_layer) {
   project<Qkv>(
-      state, [&] { return gather_normed<Qkv, 0>(state, inbox(state).after_mlp, state.tag ^ 1, vectors.attention_norm, !first_layer); },
+      state,
+      [&] {
+        return gather_normed<Qkv>(state, inbox(state).after_mlp, state.tag ^ 1, vectors.attention_norm, !first_layer);
+      },
       [&](int index, const float* sums) {
-        publish_float(state.launch.mail->qkv + Qkv::first(ptx::block()) + index, sums[0] * inverse_rms(), state.tag);
+        publish(state.launch.mail->qkv + Qkv::first(ptx::block()) + index, ptx::bits(sums[0] * inverse_rms()),
+                state.tag);
       });
 }
 
 DEVICE void project_out(State& state, const LayerVectors& vectors, const Spread& spread) {
   project<Out>(
-      state, [&] { await_hint<1>(state); return gather_attention(state, spread); },
+      state, [&] { return gather_attention(state, spread); },
       [&](int index, const float* sums) {
         add_to_residual<kOutBias>(state, index, sums[0], vectors.out_bias, outbox(state).after_attention);
       });
@@ -34,15 +38,18 @@ DEVICE void project_out(State& state, const LayerVectors& vectors, const Spread&
 
 DEVICE void project_gate_up(State& state, const LayerVectors& vectors) {
   project<GateUp>(
-      state, [&] { return gather_normed<GateUp, 2>(state, inbox(state).after_attention, state.tag, vectors.mlp_norm); },
+      state, [&] { return gather_normed<GateUp>(state, inbox(state).after_attention, state.tag, vectors.mlp_norm); },
       [&](int index, const float* sums) {
         const int row = GateUp::first(ptx::block()) + index;
         const float scale = inverse_rms();
         const auto input = [&](int i) {
-          return kMlpBias ? sums[i] * scale + widen(vectors.gate_up_bias[GateUp::stored_row(row + i)]) : sums[i] * scale;
+          return kMlpBias ? sums[i] * scale + widen(vectors.gate_up_bias[GateUp::stored_row(row + i)])
+                          : sums[i] * scale;
         };
-        const auto gated = [&](int i) { return ptx::divide(input(i), 1 + ptx::exp2(-kLog2E * input(i))) * input(i + 1); };
-        publish_pair<kCopies>(outbox(state).activations + row / 4, gated(0), gated(2), state.tag);
+        const auto gated = [&](int i) {
+          return ptx::divide(input(i), 1 + ptx::exp2(-kLog2E * input(i))) * input(i + 1);
+        };
+        broadcast(outbox(state).activations + row / 4, pair_word(gated(0), gated(2)), state.tag);
       });
 }
 
@@ -62,15 +69,15 @@ DEVICE void run_layer(State& state, int layer) {
   project_qkv(state, vectors, layer == 0);
   state.trace.end_stage(state.launch);
   attend(state, spread, layer);
-  announce<1>(state);
+  announce(state);
   state.trace.end_stage(state.launch);
   project_out(state, vectors, spread);
-  announce<2>(state);
+  announce(state);
   state.trace.end_stage(state.launch);
   project_gate_up(state, vectors);
-  announce<3>(state);
+  announce(state);
   state.trace.end_stage(state.launch);
   project_down(state, vectors);
-  announce<0>(state);
+  announce(state);
   state.trace.end_stage(state.launch);
 }

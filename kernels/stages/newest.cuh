@@ -49,7 +49,8 @@ struct Newest {
   // The key and the value mean nothing unless `with_kv`.
   DEVICE void receive_head(State& state, const LayerVectors& vectors, int head, int kv_head, bool with_kv) {
     const int starts[3] = {head * kHeadDim, kQDim + kv_head * kHeadDim, kQDim + (kKvHeads + kv_head) * kHeadDim};
-    const float* angles_at = state.launch.rope + static_cast<u64>(state.position) * kHeadDim + 2 * HeadVector::channel(0);
+    const float* angles_at =
+        state.launch.rope + static_cast<u64>(state.position) * kHeadDim + 2 * HeadVector::channel(0);
     const Words<4> angles = ptx::load_early<4>(angles_at);
     Words<2> biases[3] = {}, norms[2] = {};
     UNROLL for (int part = 0; part < 3; part++) {
@@ -59,7 +60,8 @@ struct Newest {
 
     Letter<2> letters[6];
     UNROLL for (int i = 0; i < 6; i++) {
-      letters[i].expect(state.launch.mail->qkv + starts[i / 2] + HeadVector::channel(i % 2), state.tag, i < 2 || with_kv);
+      letters[i].expect(state.launch.mail->qkv + starts[i / 2] + HeadVector::channel(i % 2), state.tag,
+                        i < 2 || with_kv);
     }
     receive(state, state.tag, letters);
 

@@ -27,7 +27,9 @@ struct Share {
   static constexpr int kCount = ceil_div(Steps, kWarps);
   Words<2> inputs[kCount][M::kParts];
 
-  static DEVICE bool has(const State& state, int i) { return (i + 1) * kWarps <= Steps || i * kWarps + state.warp < Steps; }
+  static DEVICE bool has(const State& state, int i) {
+    return (i + 1) * kWarps <= Steps || i * kWarps + state.warp < Steps;
+  }
   static DEVICE int step(const State& state, int i) { return has(state, i) ? i * kWarps + state.warp : 0; }
 
   DEVICE void load_inputs(const State& state, int first) {
@@ -54,7 +56,9 @@ struct TileSums {
   }
   // Four lanes hold each sum, so neighbours store one of their two rows each.
   DEVICE void keep(const State& state, int top, float factor) const {
-    const auto total = [&](int i) { return (sums[i][0].at[0] + sums[i][0].at[3]) + (sums[i][1].at[0] + sums[i][1].at[3]); };
+    const auto total = [&](int i) {
+      return (sums[i][0].at[0] + sums[i][0].at[3]) + (sums[i][1].at[0] + sums[i][1].at[3]);
+    };
     const float sum = lane() % 2 ? total(M::kHalves - 1) : total(0);
     shared().partial[state.partial_set][warp()][top + M::Format::row(lane(), lane() % 2)] = sum * factor;
   }
@@ -130,7 +134,9 @@ struct Streamed {
     mine.load_inputs(state, first);
     Operands<M> operands[Mine::kCount];
     state.ring.await(state.launch, state.trace, Steps * step_bytes);
-    UNROLL for (int i = 0; i < Mine::kCount; i++) operands[i].load(state.ring, Mine::step(state, i) * step_bytes, height);
+    UNROLL for (int i = 0; i < Mine::kCount; i++) {
+      operands[i].load(state.ring, Mine::step(state, i) * step_bytes, height);
+    }
     UNROLL for (int i = 0; i < Mine::kCount; i++) sums.add(i, operands[i], mine.inputs[i]);
     state.ring.release(Steps * step_bytes);
   }
@@ -146,7 +152,9 @@ struct Streamed {
       ROLLED for (int top = 0; top < batch; top += kTileRows) {
         const int height = lesser(kTileRows, batch - top);
         TileSums<M> sums;
-        ROLLED for (int step = 0; step < M::kSteps - kRest; step += kRoundSteps) round<kRoundSteps>(state, step, height, sums);
+        ROLLED for (int step = 0; step < M::kSteps - kRest; step += kRoundSteps) {
+          round<kRoundSteps>(state, step, height, sums);
+        }
         if constexpr (kRest > 0) round<kRest>(state, M::kSteps - kRest, height, sums);
         sums.keep(state, top, factor);
       }

@@ -26,7 +26,9 @@ struct Spread {
   }
 
   // The splits that the output projection reads.
-  DEVICE int narrow_splits() const { return wide ? 1 : splits; }
+  DEVICE int narrow_splits() const {
+    return wide ? 1 : splits;
+  }
   DEVICE int narrow_index() const { return static_cast<u32>(narrow_splits() * (narrow_splits() - 1)) / 2; }
   DEVICE u32 narrow_tag(const State& state) const { return state.split_tags >> narrow_splits() & 1; }
   DEVICE u32 wide_tag(const State& state) const { return state.split_tags & 1; }
@@ -83,9 +85,9 @@ DEVICE void merge_wide(State& state, const Spread& spread) {
     if (lane() == 0) {
       Split& whole = outbox(state).narrow[spread.narrow_index()];
       UNROLL for (int j = 0; j < 4; j++) {
-        publish_pair<kCopies>(whole.mixed + column / 2 + j, sums[2 * j], sums[2 * j + 1], spread.narrow_tag(state));
+        broadcast(whole.mixed + column / 2 + j, pair_word(sums[2 * j], sums[2 * j + 1]), spread.narrow_tag(state));
       }
-      if (column % kHeadDim == 0) publish_float<kCopies>(whole.log_mass + column / kHeadDim, 0, spread.narrow_tag(state));
+      if (column % kHeadDim == 0) broadcast(whole.log_mass + column / kHeadDim, 0, spread.narrow_tag(state));
     }
   }
 }
@@ -94,6 +96,7 @@ template <int Count>
 DEVICE void gather_splits(State& state, const Spread& spread) {
   using Mine = Cover<Out, 8>;
   const u32 tag = spread.narrow_tag(state);
+  await_announcements(state);
   const Split* splits = inbox(state).narrow + spread.narrow_index();
   ROLLED for (int load = 0; load < Mine::kLoads; load++) {
     const int column = Mine::column(load);

@@ -15,13 +15,16 @@ struct Cached {
   int first;
   int end;
 
-  DEVICE Cached(const State& state, const Spread& spread, int layer, int head) : first(spread.first), end(state.position) {
+  DEVICE Cached(const State& state, const Spread& spread, int layer, int head)
+      : first(spread.first), end(state.position) {
     const u64 head_values = static_cast<u64>(state.launch.context) * kHeadDim;
     keys = state.launch.cache + (layer * 2 * kKvHeads + head) * head_values;
     values = keys + kKvHeads * head_values;
   }
   // Positions past the end repeat the last one. Their weight is 0, and what lies there might not be a number.
-  DEVICE u32 offset(int tile, int within) const { return lesser(first + tile * kTilePositions + within, end - 1) * kHeadDim; }
+  DEVICE u32 offset(int tile, int within) const {
+    return lesser(first + tile * kTilePositions + within, end - 1) * kHeadDim;
+  }
 
   DEVICE void prefetch(int tile) const {
     UNROLL for (int channel = 0; channel < kHeadDim; channel += 64) {
@@ -39,13 +42,17 @@ struct Tile {
   DEVICE void load_keys(const Cached& cached, int tile) {
     UNROLL for (int i = 0; i < 2; i++) {
       const u16* row = cached.keys + cached.offset(tile, lane() / 4 + 8 * i) + lane() % 4 * 8;
-      UNROLL for (int step = 0; step < kHeadSteps; step++) keys[i][step] = ptx::load_relaxed<4>(row + step * kPartColumns);
+      UNROLL for (int step = 0; step < kHeadSteps; step++) {
+        keys[i][step] = ptx::load_relaxed<4>(row + step * kPartColumns);
+      }
     }
   }
   DEVICE void load_values(const Cached& cached, int tile) {
     UNROLL for (int i = 0; i < 4; i++) {
       const u16* row = cached.values + cached.offset(tile, position_of(i)) + lane() / 4 * 4;
-      UNROLL for (int step = 0; step < kHeadSteps; step++) values[i][step] = ptx::load_relaxed<2>(row + step * kPartColumns);
+      UNROLL for (int step = 0; step < kHeadSteps; step++) {
+        values[i][step] = ptx::load_relaxed<2>(row + step * kPartColumns);
+      }
     }
   }
 };

@@ -18,8 +18,11 @@ struct Survey {
   DEVICE explicit Survey(State& state) : state(state) {
     const u32 flip = warp() % 2 ? ~0u : 0;  // Odd warps seek the least.
     u32 key = 0;
-    for (int i = lane(); i < own_ids(state.launch); i += 32) key = greater(key, ordered(shared().head.logits[i]) ^ flip);
-    exchange(state, mailbox(), state.surveys, ptx::warp_max(key), 0, [&](u32 theirs, u32) { key = greater(key, theirs); });
+    for (int i = lane(); i < own_ids(state.launch); i += 32) {
+      key = greater(key, ordered(shared().head.logits[i]) ^ flip);
+    }
+    exchange(state, mailbox(), state.surveys, ptx::warp_max(key), 0,
+             [&](u32 theirs, u32) { key = greater(key, theirs); });
     const Words<2>* found = pool({ptx::warp_max(key) ^ flip, 0});
     most = from_ordered(found[0].at[0]);
     least = from_ordered(found[1].at[0]);
@@ -37,10 +40,11 @@ struct Survey {
     }
     float all_mass = 0;
     u32 all_count = 0;
-    exchange(state, mailbox(), state.surveys, ptx::bits(warp_sum(mass)), ptx::warp_add(count), [&](u32 theirs, u32 number) {
-      all_mass += ptx::from_bits(theirs);
-      all_count += number;
-    });
+    exchange(state, mailbox(), state.surveys, ptx::bits(warp_sum(mass)), ptx::warp_add(count),
+             [&](u32 theirs, u32 number) {
+               all_mass += ptx::from_bits(theirs);
+               all_count += number;
+             });
     return pool({ptx::bits(warp_sum(all_mass)), ptx::warp_add(all_count)});
   }
 
@@ -52,7 +56,7 @@ struct Survey {
       const float low = kept.floor, stride = (short_of.floor - low) * (1.0f / (kWarps + 1));
       const Words<2>* found = tally(fmaf(stride, warp() + 1, low));
       moved = false;
-      ROLLED for (int w = 0; w < kWarps; w++) {
+    ROLLED for (int w = 0; w < kWarps; w++) {
         const Tally tried = {fmaf(stride, w + 1, low), ptx::from_bits(found[w].at[0]), found[w].at[1]};
         if (tried.floor <= kept.floor || tried.floor >= short_of.floor) continue;
         moved = true;

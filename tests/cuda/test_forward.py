@@ -8,11 +8,11 @@ from .rig import TOLERANCE, Edited, Rig, forced_logits, make_spec, random_tokens
 EVERY_PART = {"qkv_bias": True, "out_bias": True, "mlp_bias": True, "qk_norm": True}
 CASES = {
     "plain": (make_spec(tied=True), {}, {}),
-    "padded, every part": (make_spec(72, 173, 6, 2, 32, 331, **EVERY_PART), {"sms": 5}, {}),
+    "padded, every part": (make_spec(72, 173, 6, 2, 32, 331, **EVERY_PART), {"sms": 5}, {"boards": 2}),
     "streamed through a small ring": (
         make_spec(608, 1130, 3, 1, 64, 517),
         {"sms": 2, "shared_bytes": 62_000},
-        {"resident_registers": 0},
+        {"resident_registers": 0, "ahead": 4, "hinted": True},
     ),
     "fp16, head of 96, no grouping": (make_spec(96, 64, 5, 5, 96, dtype="float16", qk_norm=True), {}, {}),
     "head of 128, group of 12": (make_spec(64, 64, 12, 1, 128, qkv_bias=True), {"sms": 4}, {}),

@@ -43,7 +43,9 @@ class PackedModel:
         self._matrices = torch.zeros(plan.layer_values, dtype=self.dtype, device=device)
         self._vectors = torch.zeros(sum(sizes.values()), dtype=self.dtype, device=device)
         self.vectors = self._vectors.repeat(spec.layers, 1)
-        room = _split(self._matrices, shapes) | dict(zip(sizes, self._vectors.split(list(sizes.values())), strict=True))
+        room = _split(self._matrices, shapes) | dict(
+            zip(sizes, torch.split(self._vectors, [*sizes.values()]), strict=True)
+        )
         self.layer = _unpadded(plan, room)
         for index in range(spec.layers):
             if isinstance(weights, QuantisedWeights):

@@ -117,7 +117,7 @@ class Plan:
         split = _round_up(2 * spec.q_dim + 4 * spec.heads, 128)
         vectors = 4 * (2 * self.hidden + spec.qkv_dim) + 2 * self.intermediate
         ballots = 16 * self.blocks * (1 + self.tuning.warps)
-        return (vectors + split * (narrow * (narrow + 1) // 2 + self.wide_splits) + ballots + 1024) * self.tuning.copies
+        return (vectors + split * (narrow * (narrow + 1) // 2 + self.wide_splits) + ballots + 1024) * self.tuning.boards
 
     @property
     def layer_shapes(self) -> list[tuple[int, int]]:

@@ -5,6 +5,7 @@ attention and one for the work after it. Attention itself stays outside, free to
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from threading import Event
 
 import torch
@@ -32,7 +33,7 @@ class Prefill:
         self._halves: dict[int, tuple[Callable[[], None], Callable[[], None]]] = {}
         record = _Recorder() if rope.is_cuda else lambda work: work
         for size in reversed(sizes):  # Largest first, so that the others fit in its memory.
-            self._halves[size] = record(lambda n=size: self._before(n)), record(lambda n=size: self._after(n))
+            self._halves[size] = record(partial(self._before, size)), record(partial(self._after, size))
             progress("Preparing prefill", len(self._halves), len(sizes))
 
     def run(self, tokens: Sequence[int], cache: Tensor, start: int, cancelled: Event) -> int:
@@ -49,7 +50,7 @@ class Prefill:
         before, after = self._halves[min(size for size in self._halves if size >= count)]
         self._residual[:count] = self._model.embedding[ids, : spec.hidden]
         self._angles[:count] = self._rope[start : start + count]
-        queries, new = self._heads[: spec.heads, :count], self._heads[spec.heads :, :count].unflatten(0, (2, -1))
+        queries, new = self._heads[: spec.heads, :count], torch.unflatten(self._heads[spec.heads :, :count], 0, (2, -1))
         mixed = self._mixed[:count]
         for index, window in enumerate(spec.windows):
             if cancelled.is_set():
@@ -80,7 +81,7 @@ class _Recorder:
     """Turns work into CUDA graphs that share one pool of memory."""
 
     def __init__(self) -> None:
-        self._stream, self._pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
+        self._stream, self._pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()  # type: ignore[no-untyped-call]
 
     def __call__(self, work: Callable[[], None]) -> Callable[[], None]:
         graph = torch.cuda.CUDAGraph()
@@ -100,7 +101,7 @@ class _Pacer:
     """Keeps the host at most two layers ahead of the GPU, so that a cancel finds little work queued."""
 
     def __init__(self) -> None:
-        self._events = [torch.cuda.Event(), torch.cuda.Event()]
+        self._events = [torch.cuda.Event(), torch.cuda.Event()]  # type: ignore[no-untyped-call]
 
     def mark(self) -> None:
         self._events.reverse()

@@ -21,14 +21,14 @@ class Tuning:
     tiles_ahead: int = 3  # Tiles that a warp prefetches into L2.
     most_polls: int = 1 << 24  # Some seconds.
     hoist_addresses: bool = False
-    hints: int = 0
-    slack: int = 0
+    hinted: bool = False
+    hint_slack: int = 0
     eager_ahead: int = 0
     row_multiple: int = 4
     quantised_depth: int = 3
-    copies: int = 1
+    boards: int = 1
     ahead: int = 0
-    pace: int = 1200
+    pace_cycles: int = 1200
 
 
 def tuning_for(spec: ModelSpec) -> Tuning:

@@ -32,11 +32,11 @@ def before_attention(spec: ModelSpec, layer: Layer, residual: Tensor, rope: Tens
     turned = heads[: spec.heads + spec.kv_heads]  # Queries and keys.
     qk = turned.float()
     if layer.q_norm is not None and layer.k_norm is not None:
-        q, k = qk.split([spec.heads, spec.kv_heads])
+        q, k = torch.split(qk, [spec.heads, spec.kv_heads])
         qk = torch.cat([rms_norm(q, layer.q_norm, spec.rms_eps), rms_norm(k, layer.k_norm, spec.rms_eps)])
     (low, high), (cos, sin) = qk.chunk(2, -1), rope.unbind(-1)
     turned.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], -1))
-    return heads[: spec.heads], heads[spec.heads :].unflatten(0, (2, -1))
+    return heads[: spec.heads], torch.unflatten(heads[spec.heads :], 0, (2, -1))
 
 
 def attend(queries: Tensor, new: Tensor, cache: Tensor, start: int, window: int) -> Tensor:

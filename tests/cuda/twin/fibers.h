@@ -130,7 +130,8 @@ inline bool run_together(int count, int threads, size_t shared_bytes, int absent
     if (i % 32 == 0 && i / threads != absent) order.push_back(i);
   }
   const size_t stack_bytes = fibers.size() * kStackBytes;
-  char* stacks = static_cast<char*>(mmap(nullptr, stack_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+  char* stacks =
+      static_cast<char*>(mmap(nullptr, stack_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
   std::minstd_rand random(1);
   body = &kernel;
   trapped = false;

@@ -20,7 +20,9 @@ inline int uniform_warp() { return thread() / 32; }
 inline int block() { return twin::self().block->index; }
 inline void* shared_memory() { return twin::self().block->shared; }
 
-inline u64 nanoseconds() { return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count(); }
+inline u64 nanoseconds() {
+  return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
 inline u32 cycles() { return static_cast<u32>(nanoseconds()); }
 inline void relax() { twin::yield(); }
 inline void trap() { twin::trap(); }
@@ -79,7 +81,8 @@ void mma(Floats<4>& c, Words<4> a, Words<2> b, Widen widen) {
   for (int i = 0; i < 4; i++) {
     for (int k = 0; k < 16; k++) {
       const int holder = k % 8 / 2;
-      c.at[i] += all[g * 4 + holder].a[k / 8 * 4 + i / 2 * 2 + k % 2] * all[(2 * t + i % 2) * 4 + holder].b[k / 8 * 2 + k % 2];
+      c.at[i] +=
+          all[g * 4 + holder].a[k / 8 * 4 + i / 2 * 2 + k % 2] * all[(2 * t + i % 2) * 4 + holder].b[k / 8 * 2 + k % 2];
     }
   }
 }
@@ -96,13 +99,19 @@ u32 reduce(u32 x, Combine combine) {
 inline float shuffle(float x, int lane) { return twin::from_all_lanes(x)[lane]; }
 inline float shuffle_xor(float x, int mask) { return shuffle(x, thread() % 32 ^ mask); }
 inline u32 warp_max(u32 x) { return reduce(x, greater<u32>); }
-inline u32 warp_add(u32 x) { return reduce(x, [](u32 a, u32 b) { return a + b; }); }
-inline u32 warp_or(u32 x) { return reduce(x, [](u32 a, u32 b) { return a | b; }); }
+inline u32 warp_add(u32 x) {
+  return reduce(x, [](u32 a, u32 b) { return a + b; });
+}
+inline u32 warp_or(u32 x) {
+  return reduce(x, [](u32 a, u32 b) { return a | b; });
+}
 inline bool warp_any(bool x) { return warp_or(x); }
 inline void sync_warp() { twin::meet(twin::self().warp->meeting, 32); }
 inline void sync_block() { twin::meet(twin::self().block->meetings[0], twin::self().block->threads); }
 template <int Threads>
-void sync_first() { twin::meet(twin::self().block->meetings[1], Threads); }
+void sync_first() {
+  twin::meet(twin::self().block->meetings[1], Threads);
+}
 
 template <int N>
 Words<N> load_relaxed(const void* from) {
@@ -114,7 +123,9 @@ void load_relaxed_if(u32 wanted, Words<N>& w, const void* from) {
   if (wanted) w = load_relaxed<N>(from);
 }
 template <int N>
-Words<N> load_early(const void* from) { return load_relaxed<N>(from); }
+Words<N> load_early(const void* from) {
+  return load_relaxed<N>(from);
+}
 inline void store_relaxed(u32* to, u32 word) { *to = word; }
 inline void add_relaxed(u32* to, u32 amount) { *to += amount; }
 inline void fence() {}
@@ -141,9 +152,13 @@ inline void copy_later(void* to, const void* from, u32 bytes) {
   twin::later([=] { std::memcpy(to, from, bytes); });
 }
 inline u64 evict_first() { return 0; }
-inline void arrive_after_copies(u64* barrier) { twin::later([=] { barrier_arrive(barrier); }); }
+inline void arrive_after_copies(u64* barrier) {
+  twin::later([=] { barrier_arrive(barrier); });
+}
 inline void copy_async(void* to, const void* from, u64) { copy_later(to, from, 16); }
-inline void prefetch_bulk(const void*, u32, u64) {}
+inline void prefetch_bulk(const void* from, u32 bytes, u64) {
+  prefetch_line(static_cast<const char*>(from) + bytes - 1);
+}
 inline void copy_bulk(void* to, const void* from, u32 bytes, u64* barrier, u64) {
   copy_later(to, from, bytes);
   arrive_after_copies(barrier);

@@ -11,6 +11,8 @@ from monokernel.errors import ModelError, RequestError
 from monokernel.hub import Source
 from monokernel.published import open_checkpoint
 from monokernel.quantise import quantise
+from tests.cuda.rig import TOLERANCE, Rig, random_tokens
+from tests.cuda.twin import TwinRuntime
 from tests.formats.writers import AWQ, BLOCKS, E4M3, GPTQ, W4, WRITERS, compressed, publish
 from tests.support.checkpoints import edit_json, load_weights, reference_logits, save_checkpoint
 
@@ -47,6 +49,13 @@ def test_a_published_model_answers_as_its_plain_twin(base, tmp_path, writer, for
     with Engine.load(folder, backend="pytorch") as engine, Engine.load(plain, backend="pytorch") as twin:
         assert engine.info.weights == format
         assert engine.generate(request).token_ids == twin.generate(request).token_ids
+
+
+def test_the_kernels_source_runs_a_published_checkpoint(tmp_path):
+    sizes = {"hidden_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1}
+    folder, _ = publish(save_checkpoint(tmp_path / "base", dtype=torch.float16, **sizes), tmp_path, WRITERS["gptq"])
+    rig = Rig(open_checkpoint(Source(folder)), TwinRuntime(sms=3))
+    assert rig.worst_error(random_tokens(rig.spec, 6), prefilled=4) < TOLERANCE["float16"]
 
 
 def test_asking_for_a_checkpoints_own_format_quantises_only_the_head(base, tmp_path):

@@ -13,30 +13,14 @@ from monokernel.eager.model import Model, cache_shape
 from monokernel.errors import ModelError, RequestError
 from monokernel.formats.int4 import round_to_nearest
 from monokernel.quantise import quantise
-from monokernel.spec import ModelSpec, Rope
 from monokernel.weights import MATRICES, RandomWeights
+from tests.support import scripted
 from tests.support.checkpoints import load_weights
 
 CPU = torch.device("cpu")
 FORMATS = ["fp8", "int4"]
-SPEC = ModelSpec(
-    hidden=128,
-    intermediate=192,
-    layers=3,
-    heads=4,
-    kv_heads=2,
-    head_dim=16,
-    vocab=320,
-    max_positions=64,
-    rms_eps=1e-6,
-    rope=Rope(tuple(0.5**index for index in range(8))),
-    windows=(0, 8, 0),
-    tied=True,
-    qkv_bias=True,
-    out_bias=True,
-    mlp_bias=True,
-    qk_norm=True,
-)
+EVERY_PART = dict.fromkeys(("tied", "qkv_bias", "out_bias", "mlp_bias", "qk_norm"), True)
+SPEC = replace(scripted.SPEC, hidden=128, intermediate=192, layers=3, windows=(0, 8, 0), **EVERY_PART)
 
 
 def build(weights, device=CPU):

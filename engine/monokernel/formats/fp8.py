@@ -26,14 +26,14 @@ def quantise_finely(matrix: Tensor, importance: Tensor) -> Quantised:
 
 def _by_channel(matrix: Tensor) -> Quantised:
     values = matrix.float()
-    scales = _scales(values.abs().amax(1, keepdim=True), matrix.dtype)
+    scales = (_largest(values, matrix.dtype) / _LARGEST).to(matrix.dtype)
     return Quantised("fp8", _round(values, scales).view(torch.uint8), scales.repeat(1, group_count(matrix.shape[1])))
 
 
 def _by_group(matrix: Tensor, importance: Tensor) -> Quantised:
     values = grouped(matrix.float())
-    largest = values.abs().amax(-1, keepdim=True)
-    tried = [_scales(largest * stretch, matrix.dtype) for stretch in _STRETCHES]
+    largest = _largest(values, matrix.dtype)
+    tried = [(largest * stretch / _LARGEST).to(matrix.dtype) for stretch in _STRETCHES]
     errors = [
         _round(values, scale).float().mul_(scale).sub_(values).square_().mul_(importance).sum(-1) for scale in tried
     ]
@@ -42,8 +42,9 @@ def _by_group(matrix: Tensor, importance: Tensor) -> Quantised:
     return Quantised("fp8", codes.contiguous(), scales[..., 0])
 
 
-def _scales(largest: Tensor, dtype: torch.dtype) -> Tensor:
-    return (largest / _LARGEST).clamp(min=torch.finfo(dtype).tiny).to(dtype)
+def _largest(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """At least so large that its scale is a normal number of `dtype`."""
+    return values.abs().amax(-1, keepdim=True).clamp_(min=_LARGEST * torch.finfo(dtype).tiny)
 
 
 def _round(values: Tensor, scales: Tensor) -> Tensor:

@@ -29,8 +29,8 @@ def run(args: Namespace) -> int:
     assert result is not None
     if args.json:
         fields = {name: value for name, value in asdict(result).items() if name != "logprobs"}
-        print(json.dumps({**fields, "model": engine.info.model}), flush=True)
-    say(_timings(result))
+        print(json.dumps({**fields, "model": engine.info.model, "weights": engine.info.weights}), flush=True)
+    say(f"{_timings(result)}, {engine.info.weights} weights")
     return 0
 
 

@@ -35,7 +35,7 @@ def run(args: Namespace) -> int:
         report = run_bench(load, args.backend, workload, progress, compare=args.compare, profile=bool(args.profile))
     print(as_json(report) if args.json else as_text(report))
     if report.profile:
-        save(report.profile, args.profile, f"{report.main.model} on {report.main.device}")
+        save(report.profile, args.profile, f"{report.main.model} ({report.main.weights}) on {report.main.device}")
         say(f"The timeline is in {args.profile}")
     return 0
 

@@ -24,7 +24,15 @@ DEVICE int thread() {
 DEVICE int uniform_warp() {
   return __shfl_sync(~0u, threadIdx.x / 32, 0);
 }
-DEVICE int block() { return blockIdx.x; }
+DEVICE int block() {
+#if __CUDA_ARCH__ >= 900
+  return blockIdx.x;
+#else
+  u32 index;  // Volatile as in thread(): older cards keep less in uniform registers.
+  asm volatile("mov.u32 %0, %%ctaid.x;" : "=r"(index));
+  return index;
+#endif
+}
 DEVICE void* shared_memory() { return dynamic_shared; }
 DEVICE u32 shared_address(const void* p) { return static_cast<u32>(__cvta_generic_to_shared(p)); }
 

@@ -36,7 +36,7 @@ runtime = gpu_as("gpu")
 compile = runtime.compile
 runtime.compile = lambda program: compile(replace(program, blocks=program.blocks - program.cooperative))
 try:
-    Rig(spec, runtime).generate([1, 2], 4)
+    Rig(spec, runtime, most_polls=1 << 21).generate([1, 2], 4)
 except DeviceLostError as error:
     print(error)
 """

@@ -1,6 +1,7 @@
 """How far the page is behind a 4,000-token answer, in Chromium. Exits with 1 if a target is missed."""
 
 import argparse
+import json
 import os
 import shutil
 import socket
@@ -10,10 +11,12 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import astuple, dataclass
+from math import nan
 from pathlib import Path
 from statistics import median
 
-from playwright.sync_api import Browser, sync_playwright
+from playwright.sync_api import Browser, Page, sync_playwright
+from playwright.sync_api import TimeoutError as PlaywrightTimeout
 
 HERE = Path(__file__).parent
 PROBE = (HERE / "browser_probe.js").read_text(encoding="utf-8").rstrip().removesuffix(";")
@@ -21,7 +24,7 @@ SHAPES = ("mixed", "code", "cut")
 RATES = (3000, 10_000)
 TURNS = 10
 FIRST_MS, LAST_MS, GROWTH, SHARE_OF_CHATBOT = 100, 150, 1.5, 0.1
-PATIENCE_SECONDS = 20
+PATIENCE_MS = 10_000
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,6 @@ class Site:
 
     def converse(self, browser: Browser, shape: str, rate: int, turns: int) -> list[Lag]:
         """One conversation in a fresh tab."""
-        assert self.process.stdout
         ours = self.design == "playground"
         with browser.new_context(viewport={"width": 1280, "height": 800}) as context:
             page = context.new_page()
@@ -60,22 +62,24 @@ class Site:
             for turn in range(turns):
                 mark = f"Finis{turn}"
                 page.fill("#prompt textarea", f"{shape} {rate} {mark}")
-                page.wait_for_timeout(1000)
-                page.evaluate(PROBE, [".answer > .markdown" if ours else ".bot.message", mark, PATIENCE_SECONDS])
-                page.keyboard.press("Enter")
-                painted = page.evaluate("painted")
-                made, reached = map(float, self.process.stdout.readline().split())
-                first, last, formatted = (painted[name] * 1000 for name in ("first", "last", "formatted"))
-                lags.append(
-                    Lag(
-                        first - painted["sent"] * 1000,
-                        last - made * 1000,
-                        formatted - made * 1000,
-                        reached,
-                        painted["finished"],
-                    )
-                )
+                page.wait_for_timeout(500 if turn else 1000)
+                lags.append(self._answer(page, ".answer > .markdown" if ours else ".bot.message", mark))
             return lags
+
+    def _answer(self, page: Page, selector: str, mark: str) -> Lag:
+        assert self.process.stdout
+        page.evaluate(PROBE, [selector, mark])
+        try:
+            # A page that is far behind answers no call, not even the key's release, so we only listen to it.
+            with page.expect_console_message(lambda log: log.text.startswith("painted"), timeout=PATIENCE_MS) as report:
+                page.keyboard.down("Enter")
+                made, reached = map(float, self.process.stdout.readline().split())
+        except PlaywrightTimeout:
+            return Lag(nan, (time.time() - made) * 1000, nan, reached, finished=False)
+        page.keyboard.up("Enter")
+        painted = json.loads(report.value.text.removeprefix("painted"))
+        first, last, formatted = painted["first"] - painted["sent"], painted["last"] - made, painted["formatted"] - made
+        return Lag(first * 1000, last * 1000, formatted * 1000, reached, finished=True)
 
 
 @contextmanager
@@ -100,9 +104,10 @@ def _listening(port: int) -> bool:
 
 
 def show(design: str, shape: str, rate: int, turn: int, lag: Lag) -> None:
+    first = f"{lag.first:,.0f}" if lag.finished else "-"
     last = f"{'' if lag.finished else '>'}{lag.last:,.0f}"
     formatted = f"{lag.formatted:,.0f}" if design == "playground" else "-"
-    row = f"{design:18}{shape:7}{rate:>7,}{lag.rate:>9,.0f}{turn:>6}{lag.first:>13,.0f}{last:>12}{formatted:>11}"
+    row = f"{design:18}{shape:7}{rate:>7,}{lag.rate:>9,.0f}{turn:>6}{first:>13}{last:>12}{formatted:>11}"
     print(row, flush=True)
 
 
@@ -123,23 +128,26 @@ def main() -> int:
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=SHAPES)
     args = parser.parse_args()
     cases = [(shape, rate) for shape in args.shapes for rate in RATES]
-    missed, plain = [], {}
+    ours, plain = {}, {}
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=os.environ.get("CHROMIUM") or shutil.which("chromium"))
         print(f"Chromium {browser.version}, {os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}. Times are in ms.")
         print("design            text      asked  reached  turn  first paint  last token  formatted")
-        for design in ("chatbot-30hz", "chatbot"):
+        with site("playground") as server:
+            for case in cases:
+                runs = [server.converse(browser, *case, TURNS) for _ in range(args.runs)]
+                one, ten = (Lag.median([run[turn] for run in runs]) for turn in (0, -1))
+                ours[case] = one, ten
+                show("playground", *case, 1, one)
+                show("playground", *case, TURNS, ten)
+        for design in ("chatbot-30hz", "chatbot"):  # The target is set against the last: a yield per token.
             for case in cases:
                 with site(design) as server:  # A new one each time: it may still be busy with the last answer.
                     plain[case] = server.converse(browser, *case, turns=1)[0]
                 show(design, *case, 1, plain[case])
-        with site("playground") as server:
-            for shape, rate in cases:
-                runs = [server.converse(browser, shape, rate, TURNS) for _ in range(args.runs)]
-                one, ten = (Lag.median([run[turn] for run in runs]) for turn in (0, -1))
-                show("playground", shape, rate, 1, one)
-                show("playground", shape, rate, TURNS, ten)
-                missed += [f"{shape} at {rate:,}: {target}" for target in misses(one, ten, plain[shape, rate])]
+    missed = [
+        f"{case[0]} at {case[1]:,}: {target}" for case in cases for target in misses(*ours[case], chatbot=plain[case])
+    ]
     print("\n".join(f"Missed, {miss}" for miss in missed) or "Every target is met.")
     return bool(missed)
 

@@ -1,6 +1,6 @@
-// Resolves with the times, in seconds since the epoch, at which Enter went down and at which frames were painted
+// Logs the times, in seconds since the epoch, at which Enter went down and at which frames were painted
 // that held the answer's first text, its last word, and no text still waiting to be formatted.
-([selector, mark, limitSeconds]) => {
+([selector, mark]) => {
   const now = () => (performance.timeOrigin + performance.now()) / 1000;
   const earlier = document.querySelectorAll(selector).length;
   const times = {};
@@ -17,19 +17,18 @@
     const answer = document.querySelectorAll(selector)[earlier];
     const text = answer?.textContent ?? "";
     const last = text.includes(mark);
-    channel.port2.postMessage({ first: /\w/.test(text), last, formatted: last && !answer.querySelector(".tail")?.textContent });
+    const formatted = last && !answer.querySelector(".tail")?.textContent;
+    channel.port2.postMessage({ first: /\w/.test(text), last, formatted });
   }).observe(probe);
   requestAnimationFrame(function resize() {
     probe.style.width = probe.style.width === "1px" ? "2px" : "1px";
     if (probe.isConnected) requestAnimationFrame(resize);
   });
 
-  window.painted = new Promise((resolve) => {
-    channel.port1.onmessage = ({ data }) => {
-      for (const [name, seen] of Object.entries(data)) if (seen) times[name] ??= now();
-      if (!times.formatted && !(now() - times.sent > limitSeconds)) return;
-      probe.remove();
-      resolve({ last: now(), formatted: now(), ...times, finished: Boolean(times.last) });
-    };
-  });
+  channel.port1.onmessage = ({ data }) => {
+    for (const [name, seen] of Object.entries(data)) if (seen) times[name] ??= now();
+    if (!times.formatted) return;
+    probe.remove();
+    console.info("painted", JSON.stringify(times));
+  };
 };

@@ -7,28 +7,36 @@ from ..spec import ModelSpec
 
 @dataclass(frozen=True)
 class Tuning:
-    """Choices that change speed and nothing else, beyond rounding. docs/kernel.md gives the reasons."""
+    """Choices that change speed and nothing else, beyond rounding."""
 
     warps: int = 8
+    row_multiple: int = 4  # A block's rows of the residual come in multiples of this; 0 uses every SM instead.
+    hoist_addresses: bool = False  # Keep each thread's addresses in registers. Heads of 128 then spill.
+
+    # The feeder.
     slot_bytes: int = 16384
-    in_flight_kb: int = 32  # Copies under way at once.
+    in_flight_kb: int = 32  # Copies under way at once. More would queue in front of the hand-offs.
+    ahead: int = 0  # Slots' worth of weights to prefetch into L2 while the ring is full.
+    pace_cycles: int = 1200  # Between prefetches: about what an H100 takes to give every SM a slot.
+    eager_ahead: int = 0  # 1 also prefetches while the ring refills from L2; 2 makes up for late prefetches too.
+
+    # Products.
     depth: int = 2  # Steps that a warp takes from the ring at a time.
+    quantised_depth: int = 3
     batch_rows: int = 144  # Rows whose sums are finished together.
     resident_registers: int = 96  # The most that a matrix may take to wait in registers.
-    narrow_splits: int = 8  # The most attention splits that the output projection merges by itself.
+
+    # Attention.
+    narrow_splits: int = 8  # The most splits that the output projection merges by itself.
     split_tiles: int = 8  # Tiles of 16 positions in a narrow split, until there are that many splits.
     wide_from: int = 2048  # Beyond this many positions, attention takes every block.
     tiles_ahead: int = 3  # Tiles that a warp prefetches into L2.
-    most_polls: int = 1 << 24  # Some seconds.
-    hoist_addresses: bool = False
-    hinted: bool = False
-    hint_slack: int = 0
-    eager_ahead: int = 0
-    row_multiple: int = 4
-    quantised_depth: int = 3
-    boards: int = 1
-    ahead: int = 0
-    pace_cycles: int = 1200
+
+    # Hand-offs.
+    boards: int = 1  # Copies of the mailboxes that every block reads.
+    hinted: bool = False  # Watch a count of finished blocks before polling their data,
+    hint_slack: int = 0  # until all but this many are in.
+    most_polls: int = 1 << 24  # Before a wait gives up: some seconds.
 
 
 def tuning_for(spec: ModelSpec) -> Tuning:

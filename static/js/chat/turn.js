@@ -6,6 +6,7 @@ import * as format from "../format.js";
 import { MarkdownView } from "../markdown.js";
 import { figures } from "./conversation.js";
 
+const LONG_CHARACTERS = 4000;
 const ENDINGS = new Map([
   ["stopped", "Stopped"],
   ["cancelled", "Stopped by the server"],
@@ -63,6 +64,7 @@ export class TurnView {
     const { turn } = this;
     const answer = splitReasoning(turn.text, turn.begins_thinking).answer;
     this.showText();
+    this.node.classList.toggle("long", turn.text.length > LONG_CHARACTERS);
     const ending = ENDINGS.get(turn.finish_reason) ?? (turn.text.trim() ? "" : "The model gave an empty answer.");
     this.showState(turn.error ? `Interrupted: ${turn.error}` : ending, turn.error ? "error" : "ended");
     const actions = element(

@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -38,7 +39,10 @@ def python(tmp_path):
         started.append(subprocess.Popen(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": path}, **pipes))
         return started[-1]
 
+    # A background job ignores Ctrl-C, and children inherit that. They don't inherit a handler.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield start
+    signal.signal(signal.SIGINT, handler)
     for process in started:
         with process:
             process.kill()

@@ -1,4 +1,4 @@
-"""Updates as OpenAI's objects. Beyond those, every object names its backend and device, and the last has timings."""
+"""Updates as OpenAI's objects. Beyond those, every object names what made it, and the last has timings."""
 
 import secrets
 import time
@@ -31,6 +31,7 @@ class Wire(ABC):
             "model": info.model,
             "backend": info.backend,
             "device": info.device,
+            "weights": info.weights,
         }
 
     def whole(self, updates: Sequence[Update]) -> Json:

@@ -41,9 +41,9 @@ class Tuning:
 
 def tuning_for(spec: ModelSpec) -> Tuning:
     if spec.parameters_per_layer < 8_000_000:
-        return Tuning(boards=2)  # SMALL
+        return Tuning()  # SMALL
     if spec.layer_format == "int4":
-        return Tuning(ahead=12, in_flight_kb=48)  # INT4
+        return Tuning(ahead=8, in_flight_kb=48, hinted=True, hint_slack=32)  # INT4
     if spec.layer_format:
-        return Tuning(ahead=12, in_flight_kb=48)  # FP8
-    return Tuning(ahead=12, in_flight_kb=48)  # LARGE
+        return Tuning(ahead=8, in_flight_kb=48, hinted=True, hint_slack=32)  # FP8
+    return Tuning(ahead=8, in_flight_kb=48, hinted=True, hint_slack=32)  # LARGE

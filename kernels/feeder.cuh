@@ -45,8 +45,7 @@ struct LookAhead {
     ptx::prefetch_bulk(chunks.address(next), chunks.bytes(next), chunks.policy);
     next = chunks.after(next);
     lead++;
-    last =
-        kEagerAhead == 2 ? ptx::cycles() - lesser<u32>(ptx::cycles() - last - kPaceCycles, kPaceCycles) : ptx::cycles();
+    last = ptx::cycles();
   }
   DEVICE void note_copy(const Chunks& chunks) {
     if (lead == 0) {
@@ -55,8 +54,7 @@ struct LookAhead {
       return;
     }
     lead--;
-    if (kEagerAhead) extend(chunks);
-    else last = ptx::cycles();
+    last = ptx::cycles();
   }
 };
 

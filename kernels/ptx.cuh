@@ -12,7 +12,6 @@ namespace ptx {
 
 // Where a thread is.
 DEVICE int thread() {
-  if constexpr (kHoistAddresses) return threadIdx.x;
   // Volatile, so that addresses made from it are worked out in each stage and not held in registers throughout.
   u32 index;
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));

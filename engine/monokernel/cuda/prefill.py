@@ -36,6 +36,7 @@ class Prefill:
             self._halves[size] = record(partial(self._before, size)), record(partial(self._after, size))
             progress("Preparing prefill", len(self._halves), len(sizes))
 
+    @torch.inference_mode()  # The host, not the GPU, sets the time of a short prompt.
     def run(self, tokens: Sequence[int], cache: Tensor, start: int, cancelled: Event) -> int:
         """Adds `tokens` at positions from `start`. Returns how many were added: all, unless cancelled."""
         most = len(self._residual)

@@ -74,7 +74,6 @@ def _layout(plan: Plan) -> dict[str, float]:
         **padded,
         "blocks": plan.blocks,
         "stream_alignment": STREAM_ALIGNMENT,
-        "hoist_addresses": plan.tuning.hoist_addresses,
     }
 
 

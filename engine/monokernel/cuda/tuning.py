@@ -11,14 +11,12 @@ class Tuning:
 
     warps: int = 8
     row_multiple: int = 4  # A block's rows of the residual come in multiples of this; 0 uses every SM instead.
-    hoist_addresses: bool = False  # Keep each thread's addresses in registers. Heads of 128 then spill.
 
     # The feeder.
     slot_bytes: int = 16384
     in_flight_kb: int = 32  # Copies under way at once. More would queue in front of the hand-offs.
     ahead: int = 0  # Slots' worth of weights to prefetch into L2 while the ring is full.
     pace_cycles: int = 1200  # Between prefetches: about what an H100 takes to give every SM a slot.
-    eager_ahead: int = 0  # 1 also prefetches while the ring refills from L2; 2 makes up for late prefetches too.
 
     # Products.
     depth: int = 2  # Steps that a warp takes from the ring at a time.
@@ -40,10 +38,7 @@ class Tuning:
 
 
 def tuning_for(spec: ModelSpec) -> Tuning:
+    """A small model waits only on hand-offs. A large one must also keep memory busy through them."""
     if spec.parameters_per_layer < 8_000_000:
-        return Tuning()  # SMALL
-    if spec.layer_format == "int4":
-        return Tuning(ahead=8, in_flight_kb=48, hinted=True, hint_slack=32)  # INT4
-    if spec.layer_format:
-        return Tuning(ahead=8, in_flight_kb=48, hinted=True, hint_slack=32)  # FP8
-    return Tuning(ahead=8, in_flight_kb=48, hinted=True, hint_slack=32)  # LARGE
+        return Tuning()
+    return Tuning(ahead=8, in_flight_kb=48, hinted=True, hint_slack=32)

@@ -41,4 +41,5 @@ def tuning_for(spec: ModelSpec) -> Tuning:
     """A small model waits only on hand-offs. A large one must also keep memory busy through them."""
     if spec.parameters_per_layer < 8_000_000:
         return Tuning()
-    return Tuning(ahead=8, in_flight_kb=48, hinted=True, hint_slack=32)
+    hinted = spec.layer_format != "fp8"  # With FP8, the count's register would make the kernel spill.
+    return Tuning(ahead=8, in_flight_kb=48, hinted=hinted, hint_slack=32)

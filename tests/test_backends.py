@@ -38,7 +38,7 @@ def test_without_a_gpu_auto_says_why_and_monokernel_fails_before_any_download(ti
 
 
 def test_auto_prefers_the_kernel(tiny_model, kernel):
-    kernel.KernelBackend = lambda weights, context, progress: ScriptedBackend(context=context)
+    kernel.KernelBackend = lambda weights, context, progress, **options: ScriptedBackend(context=context)
     info = Engine.load(tiny_model, context=100).info
     assert (info.backend, info.context, info.note, info.real_weights) == ("scripted", 100, None, True)
 
@@ -81,8 +81,21 @@ def test_the_default_context_is_the_model_s_own_up_to_a_cap(tiny_model, tmp_path
     assert Engine.load(folder, backend="pytorch", context=40_000).info.context == 40_000
 
 
+def test_a_backend_that_cannot_batch_says_so(tiny_model):
+    info = Engine.load(tiny_model, backend="pytorch", max_batch=3).info
+    assert info.max_batch == 1
+    assert "decodes 1 at a time, not 3" in info.note
+
+
 @pytest.mark.parametrize(
-    "options", [{"backend": "tpu"}, {"context": 1025}, {"context": 1}, {"context": 9.5}, {"max_queue": -1}]
+    "options",
+    [
+        {"backend": "tpu"},
+        *({"context": context} for context in (1025, 1, 9.5)),
+        {"max_queue": -1},
+        *({"max_batch": size} for size in (0, 9, True)),
+        {"speculate": "no"},
+    ],
 )
 def test_a_wrong_load_option_is_named(tiny_model, options):
     with pytest.raises(RequestError, match=f"^{next(iter(options))} is"):

@@ -129,3 +129,34 @@ class TestRealModel:
         with pytest.raises(ContextLengthError, match="This model's maximum context length is 8192"):
             real_engine.stream(" word" * 8200)
         assert real_engine.generate(Request(DAYS, raw=True, max_tokens=1)).text == " Thursday"
+
+
+def test_a_prediction_reaches_the_backend_as_plain_text_and_its_verdicts_are_counted():
+    backend = ScriptedBackend("abcde", batch=2)
+    deltas = list(scripted_engine(backend).stream(Request("Hi", prediction="abXd")))
+    result = deltas[-1].result
+    assert backend.jobs[0].prediction == list(b"abXd")
+    assert [drafted for delta in deltas for drafted in delta.drafted] == [True, True, False, True, False, False]
+    assert (result.speculated, result.steps) == (True, 3)
+    assert (result.accepted_prediction_tokens, result.rejected_prediction_tokens) == (3, 1)
+
+
+def test_a_stop_string_inside_a_step_still_counts_that_step():
+    assert scripted_engine("abcde").generate(Request("Hi", prediction="abcde", stop="c")).steps == 1
+
+
+@pytest.mark.parametrize(("engine_does", "request_does"), [(True, False), (False, True)])
+def test_either_switch_turns_speculation_off_and_then_a_prediction_is_refused(engine_does, request_does):
+    engine = scripted_engine(ScriptedBackend("abc", speculate=engine_does))
+    result = engine.generate(Request("Hi", speculate=request_does))
+    assert (engine.info.speculation, result.speculated, result.steps) == (engine_does, False, 4)
+    with pytest.raises(RequestError, match="speculation") as raised:
+        engine.stream(Request("Hi", speculate=request_does, prediction="abc"))
+    assert raised.value.field == "prediction"
+
+
+@pytest.mark.parametrize("prediction", [[320], [-1], [1] * 8193, "x" * 500_000, 7, [True], ["a"]], ids=range(7))
+def test_a_prediction_that_the_backend_could_not_use_is_refused(prediction):
+    with pytest.raises(RequestError) as raised:
+        scripted_engine().stream(Request("Hi", prediction=prediction))
+    assert raised.value.field == "prediction"

@@ -159,6 +159,50 @@ def test_exclusive_waits_its_turn_and_keeps_the_device_idle():
     assert result_of(second).text == "a2"
 
 
+def endless(max_batch, **options):
+    backend = ScriptedBackend(lambda job: repeat(job.prompt[0]), rate=5000, max_batch=max_batch, context=10**6)
+    return scripted_engine(backend, **options), backend
+
+
+def test_a_batch_runs_together_and_the_queue_fills_each_place_that_frees():
+    engine, backend = endless(2, max_queue=1)
+    first, second, third = (engine.stream(raw(text)) for text in "abc")
+    with pytest.raises(BusyError):
+        engine.stream("d")
+    assert [set(next(stream).text) for stream in (second, first, second)] == [{"b"}, {"a"}, {"b"}]
+    assert (backend.running, engine.waiting, third.started) == (2, 1, False)
+    second.cancel()
+    assert [set(next(stream).text) for stream in (third, first)] == [{"c"}, {"a"}]
+    engine.close()
+    assert [result_of(stream).finish_reason for stream in (first, second, third)] == ["cancelled"] * 3
+
+
+def test_exclusive_waits_for_the_whole_batch_and_nothing_overtakes_it():
+    engine, backend = endless(4)
+    running, later = [engine.stream(raw(text)) for text in "ab"], []
+
+    def queue_another_then_cancel():
+        until(lambda: engine.waiting == 1)
+        later.append(engine.stream(Request("c", raw=True, max_tokens=2)))
+        for stream in running:
+            stream.cancel()
+
+    threading.Thread(target=queue_another_then_cancel).start()
+    with engine.exclusive():
+        assert (backend.running, later[0].started) == (0, False)
+    assert result_of(later[0]).text == "cc"
+
+
+def test_one_failure_leaves_the_rest_of_its_batch_running():
+    backend = ScriptedBackend(lambda job: [97, BackendError("NaN")] if job.prompt == [49] else "fine", max_batch=2)
+    engine = scripted_engine(backend)
+    with engine.exclusive():
+        failing, other = engine.stream(raw("1")), engine.stream(raw("2"))
+    assert result_of(other).text == "fine"
+    with pytest.raises(BackendError, match="NaN"):
+        list(failing)
+
+
 def test_close_cancels_the_running_and_refuses_the_rest():
     engine, backend, _ = gated()
     running, queued = engine.stream("1"), engine.stream("2")

@@ -3,7 +3,9 @@
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
 from threading import Event
-from typing import Protocol
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
 
 from .request import Logprobs, Sampling
 
@@ -22,7 +24,16 @@ class Job:
     eos: frozenset[int] = frozenset()
     logprobs: int | None = None
     prefix_cache: bool = True
+    speculate: bool = False  # Only where the backend has `successors`.
+    prediction: Sequence[int] = ()  # Valid ids, at most `backend.context` of them.
     cancelled: Event = field(default_factory=Event)
+
+
+class Verdict(NamedTuple):
+    """What a chosen token meant for the drafts. One that was not drafted ends its step."""
+
+    drafted: bool = False
+    predicted: int = 0  # Drafts from the job's prediction that it settled: accepted if `drafted`, else rejected.
 
 
 @dataclass(frozen=True)
@@ -33,6 +44,7 @@ class Tokens:
     times: Sequence[float]  # When each was chosen, on the scale of time.perf_counter().
     cached: int = 0  # Prompt tokens that needed no prefill.
     logprobs: Sequence[Logprobs] = ()
+    verdicts: Sequence[Verdict] = ()  # One for each token, or none if nothing was drafted.
 
 
 class Backend(Protocol):
@@ -52,6 +64,17 @@ class Backend(Protocol):
     @property
     def context(self) -> int: ...
 
+    @property
+    def max_batch(self) -> int: ...
+
+    @property
+    def successors(self) -> Tensor | None:
+        """What speculation has learnt of the model; zeros know nothing. None if the backend does not speculate."""
+        ...
+
     def decode(self, job: Job) -> Generator[Tokens, None, None]:
-        """Run one job at a time, until an end token (which is yielded), `max_tokens`, a cancel or `close()`."""
+        """Runs a job until an end token (which is yielded), `max_tokens`, a cancel or `close()`.
+
+        Up to `max_batch` of these are open at once, and one thread advances them in turn.
+        """
         ...

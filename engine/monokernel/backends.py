@@ -1,12 +1,12 @@
 """Builds the backend that was asked for, or the fastest one that runs here, and says why."""
 
 import gc
-from collections.abc import Callable
+from functools import partial
 
 import torch
 
 from .backend import Backend, Progress
-from .choices import BACKENDS, CPU_MODEL, DEFAULT_CONTEXT_CAP, GPU_MODEL
+from .choices import BACKENDS, CPU_MODEL, DEFAULT_CONTEXT_CAP, GPU_MODEL, MOST_BATCH
 from .errors import BackendError, DeviceLostError, RequestError
 from .faults import explain
 from .spec import ModelSpec
@@ -35,13 +35,23 @@ def choose_context(spec: ModelSpec, context: int | None) -> int:
     return context
 
 
-def build(name: str, weights: Weights, context: int, progress: Progress | None) -> tuple[Backend, str | None]:
+def check_sharing(speculate: bool, max_batch: int | None) -> None:
+    if type(speculate) is not bool:
+        raise RequestError(f"speculate is {speculate!r}; use true or false", "speculate")
+    if max_batch is not None and (type(max_batch) is not int or not 1 <= max_batch <= MOST_BATCH):
+        raise RequestError(f"max_batch is {max_batch!r}; use a whole number from 1 to {MOST_BATCH}", "max_batch")
+
+
+def build(
+    name: str, weights: Weights, context: int, progress: Progress | None, speculate: bool, max_batch: int | None
+) -> tuple[Backend, str | None]:
     """The backend, and a note on any fallback or conversion."""
+    attempt = partial(_build, weights=weights, context=context, progress=progress, speculate=speculate, batch=max_batch)
     notes = []
     backend = None
     if name == "auto":
         try:
-            backend = _build("monokernel", weights, context, progress)
+            backend = attempt("monokernel")
         except DeviceLostError:
             raise
         except BackendError as error:
@@ -49,7 +59,11 @@ def build(name: str, weights: Weights, context: int, progress: Progress | None) 
         if backend is None and torch.cuda.is_available():
             gc.collect()  # The failed attempt's tensors.
             torch.cuda.empty_cache()
-    backend = backend or _build("pytorch" if name == "auto" else name, weights, context, progress)
+    backend = backend or attempt("pytorch" if name == "auto" else name)
+    if backend.name == "monokernel" and speculate and backend.successors is None:
+        notes.append("Speculation is off: this card has too little shared memory for several tokens of this model.")
+    if backend.max_batch < (max_batch or 1):
+        notes.append(f"Here the {backend.name} backend decodes {backend.max_batch} at a time, not {max_batch}.")
     if (format := weights.spec.layer_format) and backend.name != "monokernel":
         notes.append(f"This backend expands the {format} weights to {backend.dtype}, so they save no time or memory.")
     elif backend.dtype != weights.spec.dtype:
@@ -65,29 +79,26 @@ def weight_bytes_per_token(backend: Backend, spec: ModelSpec) -> int:
     return spec.parameters_per_token * value_bytes
 
 
-def _build(name: str, weights: Weights, context: int, progress: Progress | None) -> Backend:
+def _build(
+    name: str, weights: Weights, context: int, progress: Progress | None, speculate: bool, batch: int | None
+) -> Backend:
     check_available(name)
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:
         if name == "monokernel":
             from .cuda.backend import KernelBackend
 
-            return KernelBackend(weights, context, progress)
-        return _pytorch_class(name)(
-            weights, context, torch.device("cuda" if torch.cuda.is_available() else "cpu"), progress
-        )
+            return KernelBackend(weights, context, progress, speculate=speculate, max_batch=batch)
+        if name == "compiled":
+            from .baselines.compiled import CompiledBackend
+
+            return CompiledBackend(weights, context, device, progress)
+        if name == "transformers":
+            from .baselines.transformers import TransformersBackend
+
+            return TransformersBackend(weights, context, device, progress)
+        from .eager.backend import EagerBackend
+
+        return EagerBackend(weights, context, device, progress, speculate=speculate)
     except Exception as error:
         raise explain(error)  # noqa: B904 - explain() sets the cause
-
-
-def _pytorch_class(name: str) -> Callable[[Weights, int, torch.device, Progress | None], Backend]:
-    if name == "compiled":
-        from .baselines.compiled import CompiledBackend
-
-        return CompiledBackend
-    if name == "transformers":
-        from .baselines.transformers import TransformersBackend
-
-        return TransformersBackend
-    from .eager.backend import EagerBackend
-
-    return EagerBackend

@@ -5,3 +5,4 @@ WEIGHT_FORMATS = ("fp8", "int4")
 GPU_MODEL = "Qwen/Qwen2.5-Coder-1.5B-Instruct"
 CPU_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_CONTEXT_CAP = 32_768
+DEFAULT_BATCH, MOST_BATCH = 4, 8

@@ -1,6 +1,7 @@
-"""The Python API: loads a model, and answers requests one at a time, in order of arrival."""
+"""The Python API: loads a model, and starts requests in order of arrival."""
 
 import weakref
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Self, cast
@@ -61,8 +62,10 @@ class Engine:
             weight_bytes_per_token=backends.weight_bytes_per_token(backend, spec),
             peak_bandwidth=peak_bandwidth(backend.device),
             defaults=defaults.sampling,
+            speculation=backend.successors is not None,
+            max_batch=backend.max_batch,
         )
-        self._scheduler = Scheduler(max_queue)
+        self._scheduler = Scheduler(max_queue, backend.max_batch)
         weakref.finalize(self, self._scheduler.close)  # Also runs when the interpreter exits.
 
     @classmethod
@@ -73,6 +76,8 @@ class Engine:
         backend: str = "auto",
         weights: str | None = None,
         context: int | None = None,
+        speculate: bool = True,
+        max_batch: int | None = None,
         max_queue: int = 64,
         progress: Progress | None = None,
     ) -> Self:
@@ -83,6 +88,7 @@ class Engine:
         if type(max_queue) is not int or max_queue < 0:
             raise RequestError(f"max_queue is {max_queue!r}; use a whole number of 0 or more", "max_queue")
         check_format(weights)
+        backends.check_sharing(speculate, max_batch)
         backends.check_available(backend)
         model = backends.default_model() if model is None else model
         source = locate(model, progress)
@@ -92,7 +98,7 @@ class Engine:
         source.fetch([*FILES, "generation_config.json"], "Downloading the tokenizer")
         text, defaults = Codec(source.folder), Defaults.read(source.folder)
         tensors = quantise(open_checkpoint(source), weights)
-        built, note = backends.build(backend, tensors, context, progress)
+        built, note = backends.build(backend, tensors, context, progress, speculate, max_batch)
         return cls(
             built,
             text,
@@ -113,11 +119,14 @@ class Engine:
         backend: str = "auto",
         format: str | None = None,
         context: int | None = None,
+        speculate: bool = True,
+        max_batch: int | None = None,
         progress: Progress | None = None,
     ) -> Self:
         """For benchmarks: an engine with no tokenizer and no end token."""
         real, weights = not isinstance(weights, RandomWeights), quantise(weights, format)
-        built, note = backends.build(backend, weights, backends.choose_context(weights.spec, context), progress)
+        context = backends.choose_context(weights.spec, context)
+        built, note = backends.build(backend, weights, context, progress, speculate, max_batch)
         return cls(built, None, weights.spec, model=name, real_weights=real, note=note)
 
     def stream(self, request: Request | str) -> Stream:
@@ -139,6 +148,8 @@ class Engine:
             eos=frozenset(token for token in eos if 0 <= token < self._vocab),
             logprobs=request.logprobs,
             prefix_cache=request.prefix_cache,
+            speculate=request.speculate and self.info.speculation,
+            prediction=self._encode_prediction(request.prediction),
         )
         answer = self._text.answer(request, eos) if self._text else AnswerText(lambda token: b"", (), ())
         turn = Generation(self._backend, job, answer, self._spec, self.info)
@@ -164,13 +175,39 @@ class Engine:
             raise RequestError("The prompt is empty; give the model some text to continue", "prompt")
         if len(ids) >= context:
             raise too_long(context, len(ids))
-        for token in (min(ids), max(ids)):
+        self._check_ids(ids, "prompt")
+        return ids
+
+    def _encode_prediction(self, prediction: str | Sequence[int] | None) -> Sequence[int]:
+        if prediction is None:
+            return ()
+        if not self.info.speculation:
+            raise RequestError("This engine runs without speculation, so it can't use a prediction", "prediction")
+        if not isinstance(prediction, str):
+            ids = list(prediction)
+        elif self._text:
+            ids, _ = self._text.tokenizer.encode(self._text.tokenizer.as_text(prediction), self.info.context)
+        else:
+            raise RequestError("This engine has no tokenizer; give the prediction as token ids", "prediction")
+        if len(ids) > self.info.context:
+            raise RequestError(
+                f"The prediction has more than {self.info.context} tokens, the most that an answer can; shorten it",
+                "prediction",
+            )
+        self._check_ids(ids, "prediction")
+        return ids
+
+    def _check_ids(self, ids: Sequence[int], field: str) -> None:
+        for token in (min(ids, default=0), max(ids, default=0)):
             if not 0 <= token < self._spec.vocab:
                 raise RequestError(
-                    f"The prompt holds token id {token}; this model's ids run from 0 to {self._spec.vocab - 1}",
-                    "prompt",
+                    f"The {field} holds token id {token}; this model's ids run from 0 to {self._spec.vocab - 1}", field
                 )
-        return ids
+
+    def _forget_successors(self) -> None:
+        """For timing, while nothing decodes: speculation would be flattered by an answer that it has seen."""
+        if self._backend.successors is not None:
+            self._backend.successors.zero_()
 
     def token_bytes(self, token_id: int) -> bytes:
         """A token's UTF-8 bytes, which may be part of a character. Special tokens are spelled out."""
@@ -182,7 +219,7 @@ class Engine:
 
     @property
     def waiting(self) -> int:
-        """Requests in the queue, not counting the one that is running."""
+        """Requests in the queue, not counting those that are running."""
         return self._scheduler.waiting
 
     @property
@@ -195,7 +232,7 @@ class Engine:
         return self._scheduler.hold()
 
     def close(self) -> None:
-        """Cancels the running request, and refuses the waiting and all later ones with `BusyError`."""
+        """Cancels the running requests, and refuses the waiting and all later ones with `BusyError`."""
         self._scheduler.close()
 
     def __enter__(self) -> Self:

@@ -2,9 +2,9 @@
 
 import time
 from collections import Counter
-from contextlib import closing
+from collections.abc import Generator
 
-from .backend import Backend, Job, Tokens
+from .backend import Backend, Job, Tokens, Verdict
 from .errors import MonokernelError
 from .info import Info
 from .request import Delta, FinishReason, Logprobs, Result
@@ -16,27 +16,35 @@ from .text.answer import AnswerText
 class Generation:
     """Implements `scheduler.Turn`."""
 
+    alone = False
+
     def __init__(self, backend: Backend, job: Job, answer: AnswerText, spec: ModelSpec, info: Info) -> None:
         self.mailbox = Mailbox()
         self._backend, self._job, self._answer, self._spec, self._info = backend, job, answer, spec, info
         self._text: list[str] = []
         self._ids: list[int] = []
         self._logprobs: list[Logprobs] = []
+        self._verdicts: list[Verdict] = []
+        self._batches: Generator[Tokens, None, None] | None = None
         self._cached = 0
         self._queued_at = time.perf_counter()
         self._started_at = self._first_at = self._last_at = 0.0
         self._first_batch_seconds = 0.0
 
-    def run(self) -> None:
-        self._started_at = time.perf_counter()
-        self.mailbox.started = True
-        if self._job.cancelled.is_set():
-            return
-        with closing(self._backend.decode(self._job)) as batches:
-            for batch in batches:
+    def advance(self) -> bool:
+        if self._batches is None:
+            self._started_at = time.perf_counter()
+            self.mailbox.started = True
+            self._batches = self._backend.decode(self._job)
+        more = False
+        try:
+            if not self._job.cancelled.is_set() and (batch := next(self._batches, None)):
                 self._deliver(batch)
-                if self._answer.stopped or self._job.cancelled.is_set():
-                    break
+                more = not self._answer.stopped
+        finally:
+            if not more:
+                self._batches.close()
+        return more
 
     def interrupt(self) -> None:
         self._job.cancelled.set()
@@ -53,20 +61,25 @@ class Generation:
         if not count:
             return
         times = tuple(moment - self._started_at for moment in batch.times[:count])
-        delta = Delta(text, tuple(batch.ids[:count]), times, tuple(batch.logprobs[:count]))
+        verdicts = batch.verdicts[:count] or [Verdict()] * count
+        drafted = tuple(verdict.drafted for verdict in verdicts)
+        delta = Delta(text, tuple(batch.ids[:count]), times, tuple(batch.logprobs[:count]), drafted=drafted)
         self._last_at = time.perf_counter()
         if not self._ids:
             self._first_at, self._first_batch_seconds, self._cached = self._last_at, times[-1] - times[0], batch.cached
         self._text.append(text)
         self._ids += delta.token_ids
         self._logprobs += delta.logprobs
+        self._verdicts += verdicts
         self.mailbox.put(delta)
 
     def _result(self) -> Result:
         # Tokens that arrived together with the first took time too, which only the device's clock saw.
         seconds = self._last_at - self._first_at + self._first_batch_seconds
         rate = (len(self._ids) - 1) / seconds if len(self._ids) > 1 and seconds > 0 else None
-        peak = self._info.peak_bandwidth
+        peak, verdicts = self._info.peak_bandwidth, self._verdicts
+        # A step's last token was not drafted, unless a stop string cut the step short.
+        steps = len(verdicts) - sum(verdict.drafted for verdict in verdicts[:-1])
         return Result(
             text="".join(self._text),
             token_ids=tuple(self._ids),
@@ -79,8 +92,12 @@ class Generation:
             queued_ms=1000 * ((self._started_at or time.perf_counter()) - self._queued_at),
             first_token_ms=1000 * (self._first_at - self._started_at) if self._ids else None,
             tokens_per_second=rate,
-            bandwidth_share=self._bytes_per_token() * rate / peak if rate and peak else None,
+            bandwidth_share=self._bytes_per_step() * (steps - 1) / seconds / peak if rate and peak else None,
             logprobs=tuple(self._logprobs),
+            speculated=self._job.speculate,
+            steps=steps,
+            accepted_prediction_tokens=sum(verdict.predicted for verdict in verdicts if verdict.drafted),
+            rejected_prediction_tokens=sum(verdict.predicted for verdict in verdicts if not verdict.drafted),
         )
 
     def _finish_reason(self) -> FinishReason:
@@ -88,7 +105,7 @@ class Generation:
             return "stop"
         return "cancelled" if self._job.cancelled.is_set() and len(self._ids) < self._job.max_tokens else "length"
 
-    def _bytes_per_token(self) -> float:
+    def _bytes_per_step(self) -> float:
         """The weights, and the mean of the keys and values that the timed steps read."""
         spec, first, steps = self._spec, len(self._job.prompt), len(self._ids) - 1
         attended = sum(

@@ -20,3 +20,5 @@ class Info:
     weight_bytes_per_token: int
     peak_bandwidth: float | None  # Bytes per second, from the card's datasheet.
     defaults: Sampling
+    speculation: bool  # Whether requests speculate, unless they say not to.
+    max_batch: int  # Requests that decode at once.

@@ -49,10 +49,12 @@ class Request:
     template_options: Mapping[str, Any] = field(default_factory=dict)  # Such as enable_thinking.
     suffix: str | None = None  # Fill in the middle, between a raw prompt and this.
     prefix_cache: bool = True
+    speculate: bool = True  # Where the engine does. It changes the speed, and never the text.
+    prediction: str | Sequence[int] | None = None  # What the answer is expected to be like, as text or token ids.
 
     def __post_init__(self) -> None:
         self._check_numbers()
-        for name in ("raw", "ignore_eos", "prefix_cache"):
+        for name in ("raw", "ignore_eos", "prefix_cache", "speculate"):
             self._need(name, isinstance(getattr(self, name), bool), "true or false")
         text = isinstance(self.prompt, str)
         self._need("prompt", text or self.is_token_ids or _list_of(self.prompt, Mapping), "text, messages or token ids")
@@ -63,6 +65,10 @@ class Request:
         self._need("suffix", self.suffix is None or isinstance(self.suffix, str), "text")
         self._need("suffix", self.suffix is None or text, "it only with a prompt that is text")
         self._need("raw", not self.raw or text or self.is_token_ids, "it only with text or token ids, not messages")
+        predicts = self.prediction is not None
+        readable = isinstance(self.prediction, str) or _list_of(self.prediction, int)
+        self._need("prediction", not predicts or readable, "text or token ids")
+        self._need("prediction", not predicts or self.speculate, "it only with speculation on")
         for name in ("tools", "template_options"):
             self._need(name, self.is_chat or not getattr(self, name), "it only in a chat: a raw prompt has no template")
 
@@ -140,6 +146,10 @@ class Result:
     tokens_per_second: float | None  # By the host's clock; None with fewer than two tokens.
     bandwidth_share: float | None  # None where the device's bandwidth is unknown.
     logprobs: tuple[Logprobs, ...] = ()
+    speculated: bool = False
+    steps: int = 0  # Reads of the weights that gave tokens. Without speculation, one for each.
+    accepted_prediction_tokens: int = 0  # Drafts from the request's prediction that proved right,
+    rejected_prediction_tokens: int = 0  # and wrong.
 
 
 @dataclass(frozen=True)
@@ -151,3 +161,4 @@ class Delta:
     times: tuple[float, ...]  # Per token: seconds since the request left the queue, by the device's clock.
     logprobs: tuple[Logprobs, ...] = ()
     result: Result | None = None
+    drafted: tuple[bool, ...] = ()  # Per token: whether speculation had guessed it, which saved a step.

@@ -1,4 +1,4 @@
-"""A bounded first-come queue, and the one thread that uses the device."""
+"""A bounded first-come queue, and the one thread that uses the device. It advances the running turns in rotation."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -11,23 +11,29 @@ from .faults import explain
 
 
 class Turn(Protocol):
-    def run(self) -> None:
-        """Use the device, on the worker thread."""
+    @property
+    def alone(self) -> bool:
+        """Whether it shares the device with no other turn."""
+        ...
+
+    def advance(self) -> bool:
+        """Use the device for a moment, on the worker thread. Returns whether there is more to do."""
+        ...
 
     def interrupt(self) -> None:
-        """Make `run` return soon, from any thread."""
+        """Make the turn end soon, from any thread."""
 
     def finish(self, error: MonokernelError | None) -> None:
         """Called exactly once, whether or not the turn ran, when it no longer takes up room."""
 
 
 class Scheduler:
-    def __init__(self, max_queue: int) -> None:
+    def __init__(self, max_queue: int, max_running: int) -> None:
         self.failure: DeviceLostError | None = None
-        self._max_queue = max_queue
+        self._max_queue, self._max_running = max_queue, max_running
         # Reentrant, because the garbage collector may cancel a dropped stream at any point of any thread.
         self._changed = Condition()
-        self._current: Turn | None = None
+        self._running: deque[Turn] = deque()  # The first is the next to advance.
         self._queue: deque[Turn] = deque()
         self._closed = False
         self._worker = Thread(target=self._work, name="monokernel-decode", daemon=True)
@@ -43,17 +49,14 @@ class Scheduler:
                 raise DeviceLostError(str(self.failure))
             if self._closed:
                 raise _shutting_down()
-            if self._current and len(self._queue) >= self._max_queue:
+            if len(self._queue) >= self._max_queue and (self._queue or not self._has_place()):
                 raise BusyError(f"The queue is full, with {len(self._queue)} requests waiting; try again shortly")
 
     def submit(self, turn: Turn) -> None:
         with self._changed:
             self.check_room()
-            if self._current:
-                self._queue.append(turn)
-            else:
-                self._current = turn
-                self._changed.notify()
+            self._queue.append(turn)
+            self._admit()
 
     def cancel(self, turn: Turn) -> None:
         with self._changed:
@@ -62,6 +65,7 @@ class Scheduler:
                 self._queue.remove(turn)
             except ValueError:
                 return
+            self._admit()
         turn.finish(None)
 
     @contextmanager
@@ -81,34 +85,47 @@ class Scheduler:
         with self._changed:
             self._closed = True
             refused, self._queue = self._queue, deque()
-            if self._current:
-                self._current.interrupt()
+            for turn in tuple(self._running):
+                turn.interrupt()
             self._changed.notify()
         for turn in refused:
             turn.finish(_shutting_down())
         if current_thread() is not self._worker:
             self._worker.join(timeout=30)  # A thread left inside PyTorch would abort the interpreter's exit.
 
+    def _has_place(self) -> bool:
+        return len(self._running) < self._max_running and not any(turn.alone for turn in tuple(self._running))
+
+    def _admit(self) -> None:
+        while self._queue and self._has_place() and not (self._running and self._queue[0].alone):
+            self._running.append(self._queue.popleft())
+            self._changed.notify()
+
     def _work(self) -> None:
-        while self._run_next():
+        while self._advance_next():
             pass
 
-    def _run_next(self) -> bool:
+    def _advance_next(self) -> bool:
         with self._changed:
-            self._changed.wait_for(lambda: self._current or self._closed)
-            if (turn := self._current) is None:
+            self._changed.wait_for(lambda: self._running or self._closed)
+            if not self._running:
                 return False
+            turn = self._running[0]
         error = None
         try:
-            turn.run()
+            if turn.advance():
+                with self._changed:
+                    self._running.rotate(-1)
+                return True
         except Exception as raised:
             error = explain(raised)
         refused: deque[Turn] = deque()
         with self._changed:
-            if isinstance(error, DeviceLostError):
+            if isinstance(error, DeviceLostError):  # The other running turns meet the loss themselves.
                 self.failure = error
                 refused, self._queue = self._queue, refused
-            self._current = self._queue.popleft() if self._queue else None
+            self._running.popleft()
+            self._admit()
         turn.finish(error)
         for waiting in refused:
             waiting.finish(DeviceLostError(str(error)))
@@ -116,13 +133,16 @@ class Scheduler:
 
 
 class _Hold:
+    alone = True
+
     def __init__(self) -> None:
         self.decided, self._released = Event(), Event()
         self.error: MonokernelError | None = None
 
-    def run(self) -> None:
+    def advance(self) -> bool:
         self.decided.set()
         self._released.wait()
+        return False
 
     def interrupt(self) -> None:
         self._released.set()

@@ -50,6 +50,7 @@ class Mailbox:
             tuple(chain.from_iterable(delta.times for delta in unread)),
             tuple(chain.from_iterable(delta.logprobs for delta in unread)),
             unread[-1].result,
+            tuple(chain.from_iterable(delta.drafted for delta in unread)),
         )
 
     def wait(self) -> None:

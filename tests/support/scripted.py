@@ -3,8 +3,10 @@
 import tempfile
 import time
 
+import torch
+
 from monokernel import Engine
-from monokernel.backend import Tokens
+from monokernel.backend import Tokens, Verdict
 from monokernel.request import Logprobs
 from monokernel.spec import ModelSpec, Rope
 from monokernel.text.codec import Codec
@@ -32,32 +34,48 @@ class ScriptedBackend:
 
     An answer is text (a token per byte, then the end token), or an iterable of steps: a token id, an exception to
     raise, or a threading.Event to wait for. `rate` is in tokens per second, and `batch` is tokens per yield.
+    `judge(job, index, token)` gives the Verdict on each token of a job that speculates; by default, a token counts as
+    drafted where the job's prediction has it at the same index, and as a rejection where that has another.
     """
 
     name = "scripted"
     dtype = "bfloat16"
 
-    def __init__(self, script="Hello!", *, rate=None, batch=1, context=8192, device="CPU"):
+    def __init__(
+        self,
+        script="Hello!",
+        *,
+        rate=None,
+        batch=1,
+        context=8192,
+        device="CPU",
+        speculate=True,
+        max_batch=1,
+        judge=None,
+    ):
+        self.successors = torch.zeros(1) if speculate else None
+        self.max_batch, self.judge = max_batch, judge or _by_prediction
         self.script, self.rate, self.batch, self.context, self.device = script, rate, batch, context, device
         self.jobs = []
         self.produced = 0  # Tokens, over all jobs.
-        self.running = False
+        self.running = 0  # Jobs.
 
     def decode(self, job):
         self.jobs.append(job)
-        self.running = True
+        self.running += 1
         try:
-            ids, times = [], []
-            for token in self._tokens(job):
+            ids, times, verdicts = [], [], []
+            for index, token in enumerate(self._tokens(job)):
                 ids.append(token)
+                verdicts.append(self.judge(job, index, token) if job.speculate else Verdict())
                 times.append(time.perf_counter())
                 if len(ids) == self.batch:
-                    yield _batch(job, ids, times)
-                    ids, times = [], []
+                    yield _batch(job, ids, times, verdicts)
+                    ids, times, verdicts = [], [], []
             if ids:
-                yield _batch(job, ids, times)
+                yield _batch(job, ids, times, verdicts)
         finally:
-            self.running = False
+            self.running -= 1
 
     def _tokens(self, job):
         answer = self.script(job) if callable(self.script) else self.script
@@ -80,11 +98,15 @@ class ScriptedBackend:
                 return
 
 
-def _batch(job, ids, times):
+def _by_prediction(job, index, token):
+    return Verdict(job.prediction[index] == token, 1) if index < len(job.prediction) else Verdict()
+
+
+def _batch(job, ids, times, verdicts):
     def scores(token):
         return Logprobs(-0.5, tuple(((token + rank) % job.vocab, -0.5 - rank) for rank in range(job.logprobs)))
 
-    return Tokens(ids, times, logprobs=() if job.logprobs is None else [scores(token) for token in ids])
+    return Tokens(ids, times, 0, () if job.logprobs is None else [scores(token) for token in ids], verdicts)
 
 
 def toy_codec(template=TEMPLATE, tokenizer=None, **config):

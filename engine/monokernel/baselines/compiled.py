@@ -30,6 +30,8 @@ class CompiledBackend:
     """On the CPU the same compiled functions run without graphs."""
 
     name = "compiled"
+    max_batch = 1
+    successors = None
 
     # Not inference_mode: the first capture makes tensors that every later capture in the process writes to.
     @torch.no_grad()

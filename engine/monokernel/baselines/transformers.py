@@ -21,6 +21,8 @@ from ..weights import Layer, Weights
 
 class TransformersBackend:
     name = "transformers"
+    max_batch = 1
+    successors = None
 
     def __init__(self, weights: Weights, context: int, device: torch.device, progress: Progress | None = None) -> None:
         if find_spec("transformers") is None:

@@ -40,9 +40,12 @@ class KernelBackend:
         context: int,
         progress: Progress | None = None,
         *,
+        speculate: bool = True,
+        max_batch: int | None = None,
         runtime: Runtime | None = None,
         tuning: Mapping[str, Any] | None = None,
     ) -> None:
+        self.successors, self.max_batch = None, 1
         progress = progress or (lambda stage, done, total: None)
         self.runtime = runtime = runtime or CudaRuntime()
         self.plan = plan = Plan(weights.spec, runtime.gpu, tuning or {})

@@ -34,8 +34,18 @@ def device_name(device: torch.device) -> str:
 
 class EagerBackend:
     name = "pytorch"
+    max_batch = 1
 
-    def __init__(self, weights: Weights, context: int, device: torch.device, progress: Progress | None = None) -> None:
+    def __init__(
+        self,
+        weights: Weights,
+        context: int,
+        device: torch.device,
+        progress: Progress | None = None,
+        *,
+        speculate: bool = True,
+    ) -> None:
+        self.successors = torch.zeros(1) if speculate else None
         self.context = context
         self.device = device_name(device)
         self.dtype = working_dtype(weights.spec.dtype, device)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ..paths import STATIC
 from ..race.servers import ServerLane
-from .suggestions import Suggestion, load_suggestions
+from ..suggestions import Suggestion, load_suggestions
 
 
 @dataclass(frozen=True)

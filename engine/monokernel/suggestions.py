@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..errors import MonokernelError
-from ..paths import PROMPTS
+from .errors import MonokernelError
+from .paths import PROMPTS
 
 VERSION = 1
 _TABLE = re.compile(r"[ \t]*\[\[[ \t]*prompt[ \t]*\]\]")

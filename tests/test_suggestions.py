@@ -1,8 +1,8 @@
 import pytest
 
 from monokernel.errors import MonokernelError
+from monokernel.suggestions import Suggestion, load_suggestions, read_suggestions
 from monokernel.ui import UiSettings
-from monokernel.ui.suggestions import Suggestion, load_suggestions, read_suggestions
 
 FILE = (
     'group = "Mine"\n\n[[prompt]]\ntitle = "Café"\ntext = """\nOne\ntwo\n"""\n\n[[prompt]]\ntitle = "B"\ntext = "b"\n'

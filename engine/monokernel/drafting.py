@@ -1,0 +1,1 @@
+"""Speculation: guesses at the next tokens."""

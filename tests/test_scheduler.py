@@ -193,6 +193,20 @@ def test_exclusive_waits_for_the_whole_batch_and_nothing_overtakes_it():
     assert result_of(later[0]).text == "cc"
 
 
+def test_timed_requests_run_together_with_no_other_and_after_forgetting():
+    engine, backend = endless(4)
+    backend.successors.fill_(7)
+    before = engine.stream(raw("a"))
+    timed = engine._streams_alone([raw("b"), raw("c")], forget=True)
+    after = engine.stream(raw("d"))
+    next(before)
+    assert (timed[0].started, backend.successors.any()) == (False, True)
+    before.cancel()
+    assert [next(stream).text[0] for stream in timed] == ["b", "c"]
+    assert (backend.running, after.started, backend.successors.any()) == (2, False, False)
+    engine.close()
+
+
 def test_one_failure_leaves_the_rest_of_its_batch_running():
     backend = ScriptedBackend(lambda job: [97, BackendError("NaN")] if job.prompt == [49] else "fine", max_batch=2)
     engine = scripted_engine(backend)

@@ -19,7 +19,7 @@ from .info import Info
 from .published import open_checkpoint
 from .quantise import check_format, quantise
 from .request import Request, Result
-from .scheduler import Scheduler
+from .scheduler import Chore, Scheduler
 from .spec import ModelSpec
 from .stream import Stream
 from .text.answer import AnswerText
@@ -131,8 +131,21 @@ class Engine:
 
     def stream(self, request: Request | str) -> Stream:
         """Queues the request at once. A request that is refused raises here, before any event."""
-        request = _as_request(request)
         self._scheduler.check_room()  # A full queue is reported before any time goes into tokenising.
+        turn, stream = self._prepare(_as_request(request))
+        self._scheduler.submit(turn)
+        return stream
+
+    def _streams_alone(self, requests: Sequence[Request], *, forget: bool = False) -> list[Stream]:
+        """For timing: up to `max_batch` requests start together, and share the device with no other."""
+        party, prepared = object(), [self._prepare(request) for request in requests]
+        for turn, _ in prepared:
+            turn.party = party
+        chores = [Chore(self._forget_successors)] if forget else []
+        self._scheduler.submit(*chores, *(turn for turn, _ in prepared))
+        return [stream for _, stream in prepared]
+
+    def _prepare(self, request: Request) -> tuple[Generation, Stream]:
         prompt = self.encode(request)
         room = self.info.context - len(prompt)
         eos = frozenset() if request.ignore_eos else self._eos
@@ -154,9 +167,7 @@ class Engine:
         answer = self._text.answer(request, eos) if self._text else AnswerText(lambda token: b"", (), ())
         turn = Generation(self._backend, job, answer, self._spec, self.info)
         # The callback refers to the engine, which therefore lives as long as its streams do.
-        stream = Stream(turn.mailbox, len(prompt), lambda: self._scheduler.cancel(turn))
-        self._scheduler.submit(turn)
-        return stream
+        return turn, Stream(turn.mailbox, len(prompt), lambda: self._scheduler.cancel(turn))
 
     def generate(self, request: Request | str) -> Result:
         with self.stream(request) as stream:

@@ -16,7 +16,7 @@ from .text.answer import AnswerText
 class Generation:
     """Implements `scheduler.Turn`."""
 
-    alone = False
+    party: object = None
 
     def __init__(self, backend: Backend, job: Job, answer: AnswerText, spec: ModelSpec, info: Info) -> None:
         self.mailbox = Mailbox()

@@ -1,7 +1,7 @@
 """A bounded first-come queue, and the one thread that uses the device. It advances the running turns in rotation."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from threading import Condition, Event, Thread, current_thread
 from typing import Protocol
@@ -12,8 +12,8 @@ from .faults import explain
 
 class Turn(Protocol):
     @property
-    def alone(self) -> bool:
-        """Whether it shares the device with no other turn."""
+    def party(self) -> object:
+        """Only turns of one party share the device. That of ordinary requests is None."""
         ...
 
     def advance(self) -> bool:
@@ -49,13 +49,13 @@ class Scheduler:
                 raise DeviceLostError(str(self.failure))
             if self._closed:
                 raise _shutting_down()
-            if len(self._queue) >= self._max_queue and (self._queue or not self._has_place()):
+            if len(self._queue) >= self._max_queue and (self._queue or not self._has_place(None)):
                 raise BusyError(f"The queue is full, with {len(self._queue)} requests waiting; try again shortly")
 
-    def submit(self, turn: Turn) -> None:
+    def submit(self, *turns: Turn) -> None:
         with self._changed:
             self.check_room()
-            self._queue.append(turn)
+            self._queue.extend(turns)
             self._admit()
 
     def cancel(self, turn: Turn) -> None:
@@ -93,11 +93,11 @@ class Scheduler:
         if current_thread() is not self._worker:
             self._worker.join(timeout=30)  # A thread left inside PyTorch would abort the interpreter's exit.
 
-    def _has_place(self) -> bool:
-        return len(self._running) < self._max_running and not any(turn.alone for turn in tuple(self._running))
+    def _has_place(self, party: object) -> bool:
+        return not self._running or (len(self._running) < self._max_running and self._running[0].party is party)
 
     def _admit(self) -> None:
-        while self._queue and self._has_place() and not (self._running and self._queue[0].alone):
+        while self._queue and self._has_place(self._queue[0].party):
             self._running.append(self._queue.popleft())
             self._changed.notify()
 
@@ -132,10 +132,26 @@ class Scheduler:
         return True
 
 
-class _Hold:
-    alone = True
+class Chore:
+    """A short piece of work that needs the device to itself."""
 
+    def __init__(self, work: Callable[[], None]) -> None:
+        self.party, self._work = object(), work
+
+    def advance(self) -> bool:
+        self._work()
+        return False
+
+    def interrupt(self) -> None:
+        """It is over soon anyway."""
+
+    def finish(self, error: MonokernelError | None) -> None:
+        """Only a lost device fails it, and the turns that follow report that."""
+
+
+class _Hold:
     def __init__(self) -> None:
+        self.party = object()
         self.decided, self._released = Event(), Event()
         self.error: MonokernelError | None = None
 

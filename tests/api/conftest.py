@@ -22,8 +22,10 @@ def script(state):
     """Puts a scripted engine behind the server, and returns its backend."""
     engines = []
 
-    def install(answer="Hello!", *, rate=None, batch=1, context=8192, **engine_options):
-        backend = ScriptedBackend(answer, rate=rate, batch=batch, context=context)
+    def install(answer="Hello!", *, rate=None, batch=1, context=8192, speculate=True, max_batch=1, **engine_options):
+        backend = ScriptedBackend(
+            answer, rate=rate, batch=batch, context=context, speculate=speculate, max_batch=max_batch
+        )
         state.engine = scripted_engine(backend, **engine_options)
         engines.append(state.engine)
         return backend

@@ -5,33 +5,17 @@ import json
 import socket
 import threading
 import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from monokernel.api import generation
 from monokernel.errors import BackendError
-from tests.server.live import CHAT, HI, TEXT, error_of, events, wait_until
+from tests.server.live import CHAT, HI, TEXT, error_of, events, metric, send, wait_until
 from tests.support.tokenizer import EOS
 
 A = ord("a")
 STREAM = {**HI, "stream": True}
-
-
-def send(client, body, path=CHAT):
-    """A connection that has sent a request, and reads nothing."""
-    connection = socket.socket()
-    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
-    connection.connect(("127.0.0.1", client.base_url.port))
-    content = json.dumps(body)
-    connection.sendall(f"POST {path} HTTP/1.0\r\nContent-Length: {len(content)}\r\n\r\n{content}".encode())
-    return closing(connection)
-
-
-def metric(client, name, **labels):
-    samples = (s for family in text_string_to_metric_families(client.get("/metrics").text) for s in family.samples)
-    return sum(s.value for s in samples if s.name == f"monokernel_{name}" and s.labels.items() >= labels.items())
 
 
 def test_the_queue_is_first_come_and_bounded(client, script):

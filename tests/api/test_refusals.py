@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from monokernel.api import limits
 from monokernel.api.schemas import ChatOptions, TextOptions
-from tests.server.live import CHAT, HI, TEXT, error_of, events
+from tests.server.live import CHAT, HI, TEXT, error_of, events, predicting
 
 TOOL = {"type": "function", "function": {"name": "clock"}}
 CALL = {"id": "1", "type": "function", "function": {"name": "clock", "arguments": "{}"}}
@@ -46,7 +46,19 @@ def with_arguments(arguments):
         ("response_format", {"response_format": {"type": "json_object"}}),
         ("store", {"store": True}),
         ("functions", {"functions": [{"name": "f"}]}),
-        ("prediction", {"prediction": {"type": "content", "content": "a"}}),
+        ("speculate", {"speculate": "no"}),
+        ("prediction", {"prediction": "a"}),
+        ("prediction", {**predicting("a"), "speculate": False}),
+        ("prediction", predicting("a" * 8193)),
+        ("prediction", predicting("a" * 5_000_000)),
+        ("prediction.type", {"prediction": {"content": "a"}}),
+        ("prediction.type", {"prediction": {"type": "diff", "content": "a"}}),
+        ("prediction.content", predicting(None)),
+        ("prediction.content", predicting(7)),
+        ("prediction.content", predicting([{"type": "text", "text": ""}] * (limits.PREDICTION_PARTS + 1))),
+        ("prediction.content[0]", predicting([97])),
+        ("prediction.content[0].type", predicting([{"type": "image_url", "image_url": {}}])),
+        ("prediction.content[0].text", predicting([{"type": "text", "text": 7}])),
         ("made_up", {"made_up": 1}),
         ("stream_options.made_up", {"stream_options": {"made_up": 1}}),
         ("reasoning_effort", {"reasoning_effort": "high"}),
@@ -194,6 +206,7 @@ def test_no_value_of_any_option_gives_a_500(client, script, path, valid, schema)
     @given(
         st.dictionaries(st.sampled_from(names), VALUES, max_size=2)
         | st.fixed_dictionaries({"messages": MESSAGES})
+        | st.builds(predicting, VALUES)
         | st.fixed_dictionaries({"tools": TOOLS, "tool_choice": st.just("required") | VALUES})
     )
     def check_nested(fields):

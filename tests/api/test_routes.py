@@ -39,7 +39,7 @@ def test_every_object_names_its_backend_and_the_last_has_timings(client, script,
     chunks = events(client.post(path, json={**body, "stream": True}).text)
     assert {(each["backend"], each["device"]) for each in [whole, *chunks]} == {("scripted", "CPU")}
     for last in (whole, chunks[-1]):
-        assert last["timings"].keys() == {"queued_ms", "first_token_ms", "tokens_per_second", "bandwidth_share"}
+        assert last["timings"].keys() >= {"queued_ms", "first_token_ms", "tokens_per_second", "bandwidth_share"}
         assert last["timings"]["tokens_per_second"] > 0
 
 

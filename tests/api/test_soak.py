@@ -33,8 +33,9 @@ def letters(job):
     return (draws.randrange(ord("a"), ord("z")) for _ in range(job.max_tokens))
 
 
-def test_clients_that_come_and_go_each_get_their_own_answer(script, soak):
-    script(letters, rate=10_000)
+@pytest.mark.parametrize("max_batch", [1, 4])
+def test_clients_that_come_and_go_each_get_their_own_answer(script, soak, max_batch):
+    script(letters, rate=10_000, max_batch=max_batch)
     passed, counts = soak(300)
     assert passed
     assert counts["right"] + counts["left"] == 300

@@ -1,11 +1,13 @@
 """A real server on loopback, in a thread."""
 
 import json
+import socket
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import httpx
+from prometheus_client.parser import text_string_to_metric_families
 
 from monokernel.server import ServerSettings
 from monokernel.server.listener import listen, url
@@ -31,6 +33,25 @@ def running(state, **settings):
 
 def connect(address):
     return httpx.Client(base_url=address, timeout=60, trust_env=False)
+
+
+def predicting(content):
+    return {"prediction": {"type": "content", "content": content}}
+
+
+def send(client, body, path=CHAT):
+    """A connection that has sent a request, and reads nothing."""
+    connection = socket.socket()
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+    connection.connect(("127.0.0.1", client.base_url.port))
+    content = json.dumps(body)
+    connection.sendall(f"POST {path} HTTP/1.0\r\nContent-Length: {len(content)}\r\n\r\n{content}".encode())
+    return closing(connection)
+
+
+def metric(client, name, **labels):
+    samples = (s for family in text_string_to_metric_families(client.get("/metrics").text) for s in family.samples)
+    return sum(s.value for s in samples if s.name == f"monokernel_{name}" and s.labels.items() >= labels.items())
 
 
 def events(text):

@@ -6,7 +6,6 @@ import signal
 import socket
 import subprocess
 import sys
-import threading
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
@@ -87,11 +86,22 @@ def test_a_failed_load_ends_the_process_with_its_message():
         assert server.stderr.read().endswith("config.json is missing\n")
 
 
-def test_answers_that_outlast_the_drain_end_in_an_error_and_not_in_silence():
-    state = EngineState(scripted_engine([threading.Event()]))
+def test_a_whole_batch_and_the_queue_behind_it_finish_during_the_drain():
+    backend = ScriptedBackend(lambda job: itertools.repeat(ord("a")), rate=500, max_batch=3)
+    with running(EngineState(scripted_engine(backend)), drain_seconds=30) as own:
+        client = connect(own.base_url)
+        replies = [client.send(client.build_request("POST", TEXT, json=STREAM), stream=True) for _ in range(4)]
+    with closing(client):
+        assert [text_of(reply) for reply in replies] == ["a" * 150] * 4
+
+
+@pytest.mark.parametrize("max_batch", [1, 2])
+def test_answers_that_outlast_the_drain_end_in_an_error_and_not_in_silence(max_batch):
+    backend = ScriptedBackend(lambda job: itertools.repeat(ord("a")), rate=10, max_batch=max_batch)
+    state = EngineState(scripted_engine(backend))
     with running(state, drain_seconds=0.2) as own:
         client = connect(own.base_url)
-        replies = [client.send(client.build_request("POST", TEXT, json=STREAM), stream=True) for _ in range(2)]
+        replies = [client.send(client.build_request("POST", TEXT, json=STREAM), stream=True) for _ in range(3)]
     with closing(client):
         for reply in replies:
             assert "shutting down" in events(reply.read().decode())[-1]["error"]["message"]

@@ -38,7 +38,19 @@ def raw_request(
         stop=options.stop,
         ignore_eos=options.ignore_eos,
         prefix_cache=options.cache_prompt,
+        speculate=options.speculate is not False,
+        prediction=None if options.prediction is None else options.prediction.text,
     )
+
+
+def check_speculation(options: Common, engine: "Engine") -> None:
+    off = "this server runs without speculation"
+    if options.prediction is not None and options.speculate is False:
+        raise ApiError(400, "prediction needs speculation, and speculate is false.", param="prediction")
+    if options.prediction is not None and not engine.info.speculation:
+        raise unsupported("prediction", off)
+    if options.speculate and not engine.info.speculation:
+        raise unsupported("speculate", off)
 
 
 def check_size(options: Common, choices: int) -> None:

@@ -1,12 +1,14 @@
 """The choices of one HTTP request, from the engine's queue to updates that either wire format can show."""
 
 from collections.abc import AsyncIterator, Sequence
+from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from ..request import Logprobs, Request, Result
 from .answer import AnswerParser, Parts
 from .errors import UnavailableError
+from .interleave import interleave
 
 if TYPE_CHECKING:
     from .. import Engine, Stream
@@ -39,7 +41,7 @@ class Generation:
         """Queue every choice, or none."""
         self.engine = engine
         self.choices = choices
-        self.results: list[Result] = []
+        self.results: dict[int, Result] = {}  # By choice. In a batch, any may end first.
         self._streams: list[Stream] = []
         try:
             for choice in choices:
@@ -52,20 +54,26 @@ class Generation:
         for stream in reversed(self._streams):  # Last first, so that none starts as the one before it ends.
             stream.cancel()
 
+    @property
+    def running(self) -> int:
+        """The choices that have left the queue, and whose end is yet to be read."""
+        return sum(stream.started for index, stream in enumerate(self._streams) if index not in self.results)
+
     async def updates(self) -> AsyncIterator[Update]:
-        for index, (choice, stream) in enumerate(zip(self.choices, self._streams, strict=True)):
-            parser, opening = choice.parser, choice.opening
-            async for delta in stream.every(MERGE_SECONDS):
-                result = delta.result
-                parts = parser.feed(opening + delta.text, last=result is not None)
-                opening = ""
+        """Those of choices that decode together come mixed."""
+        openings = {index: choice.opening for index, choice in enumerate(self.choices)}
+        async with aclosing(interleave([stream.every(MERGE_SECONDS) for stream in self._streams])) as deltas:
+            async for index, delta in deltas:
+                choice, result = self.choices[index], delta.result
+                parser = choice.parser
+                parts = parser.feed(openings.pop(index, "") + delta.text, last=result is not None)
                 if parser.satisfied:
-                    stream.cancel()
+                    self._streams[index].cancel()
                 logprobs = None
                 if choice.request.logprobs is not None:
                     logprobs = list(zip(delta.token_ids, delta.logprobs, strict=True))
                 if result is not None:
-                    self.results.append(result)
+                    self.results[index] = result
                     yield Update(index, parts, logprobs, _finish_reason(result, parser), result.seed)
                 elif logprobs or parts != Parts():
                     yield Update(index, parts, logprobs)
@@ -79,11 +87,18 @@ class Generation:
 
     def usage(self) -> tuple[int, int, int]:
         """Prompt tokens, how many of them were cached, and completion tokens."""
-        firsts = [result for result, choice in zip(self.results, self.choices, strict=False) if not choice.repeat]
+        firsts = [result for index, result in self.results.items() if not self.choices[index].repeat]
         return (
             sum(result.prompt_tokens for result in firsts),
             sum(result.cached_tokens for result in firsts),
-            sum(len(result.token_ids) for result in self.results),
+            sum(len(result.token_ids) for result in self.results.values()),
+        )
+
+    def predicted(self) -> tuple[int, int]:
+        """Drafts from the prediction that were accepted, and rejected."""
+        return (
+            sum(result.accepted_prediction_tokens for result in self.results.values()),
+            sum(result.rejected_prediction_tokens for result in self.results.values()),
         )
 
 

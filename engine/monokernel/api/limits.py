@@ -6,4 +6,5 @@ MESSAGES = 10_000
 TOOLS = 512
 CHOICES = 32  # Prompts times n. Each takes a place in the engine's queue.
 STOP_CHARACTERS = 200_000  # In all stop strings, times the choices: each choice builds its own matcher.
+PREDICTION_PARTS = 10_000  # The engine holds their text to the context's length.
 TOP_LOGPROBS = 20

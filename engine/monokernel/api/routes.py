@@ -14,7 +14,7 @@ from starlette.requests import ClientDisconnect
 
 from .body import parse
 from .chat import chat_choices
-from .choices import text_choices
+from .choices import check_speculation, text_choices
 from .encoding import JsonResponse
 from .errors import ApiError, UnavailableError, as_api_error
 from .generation import Choice, Generation
@@ -101,6 +101,7 @@ class _Api:
         def prepare(body: bytes, engine: "Engine") -> tuple[Schema, Generation]:
             options = parse(body, schema)
             _check_model(options.model, engine)
+            check_speculation(options, engine)
             return options, Generation(engine, make_choices(options, engine))
 
         try:
@@ -122,7 +123,7 @@ class _Api:
             _log.info("%s %d %s prompt=%d cached=%d new=%d%s", route, status, wire.id, *generation.usage(), labels)
 
         wire = wire_type(generation)
-        self._metrics.opened()
+        self._metrics.opened(generation)
         return Reply(generation, wire, options, on_end)
 
     def _describe(self, engine: "Engine") -> Json:
@@ -136,6 +137,8 @@ class _Api:
             "backend": info.backend,
             "device": info.device,
             "weights": info.weights,
+            "speculation": info.speculation,
+            "max_batch": info.max_batch,
             "note": info.note,
         }
 

@@ -60,6 +60,28 @@ class StreamOptions(Options):
     include_obfuscation: Annotated[bool, only(False, because="events are never padded")] = False
 
 
+class TextPart(Options):
+    type: Annotated[str, only("text", because="a prediction holds only text")]
+    text: str
+    cache_control: Any = None  # Clients mark any text part for caching, and every prefix is cached.
+    prompt_cache_breakpoint: Any = None
+
+
+def _as_parts(content: Any) -> Any:
+    if not isinstance(content, str | list):
+        raise ValueError("Input should be a string or a list of text parts")
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+class Prediction(Options):
+    type: Annotated[str, only("content", because="a prediction must be of the type 'content'")]
+    content: Annotated[Items[TextPart], Field(max_length=limits.PREDICTION_PARTS), BeforeValidator(_as_parts)]
+
+    @property
+    def text(self) -> str:
+        return "".join(part.text for part in self.content)
+
+
 class Common(Options):
     model: Label | None = None
     max_tokens: Count | None = None
@@ -73,6 +95,7 @@ class Common(Options):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     user: Label | None = None
+    prediction: Prediction | None = None
     logit_bias: Annotated[Any, only({}, because="the sampler takes no bias for single tokens")] = None
 
     # Not OpenAI's; spelled as other local servers spell them.
@@ -81,6 +104,7 @@ class Common(Options):
     repetition_penalty: Annotated[float, Field(gt=0)] | None = None
     ignore_eos: bool = False
     cache_prompt: bool = True
+    speculate: bool | None = None  # None leaves it to the server.
 
     def labels(self) -> dict[str, Any]:
         """The options whose whole purpose is to be recorded."""

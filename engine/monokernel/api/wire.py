@@ -13,6 +13,7 @@ from .generation import Generation, Update
 Json = dict[str, Any]
 
 _LEAST_LOGPROB = -9999.0  # JSON has no minus infinity.
+_SAVES_NO_TIME = "The pytorch backend checks drafts one token at a time, so its fewer steps save no time."
 
 
 class Wire(ABC):
@@ -43,7 +44,7 @@ class Wire(ABC):
 
     def chunk(self, update: Update) -> Json:
         chunk = self._chunk([self._choice(update, streamed=True)])
-        is_last = update.finish_reason is not None and update.index == len(self._generation.choices) - 1
+        is_last = update.finish_reason is not None and len(self._generation.results) == len(self._generation.choices)
         return {**chunk, **self._timings()} if is_last else chunk
 
     def usage_chunk(self) -> Json:
@@ -70,12 +71,23 @@ class Wire(ABC):
     def _usage(self) -> Json:
         prompt, cached, completion = self._generation.usage()
         counts = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
-        return {"usage": {**counts, "prompt_tokens_details": {"cached_tokens": cached}}}
+        accepted, rejected = self._generation.predicted()
+        details = {
+            "prompt_tokens_details": {"cached_tokens": cached},
+            "completion_tokens_details": {
+                "accepted_prediction_tokens": accepted,
+                "rejected_prediction_tokens": rejected,
+            },
+        }
+        return {"usage": {**counts, **details}}
 
     def _timings(self) -> Json:
         first = self._generation.results[0]
-        names = ("queued_ms", "first_token_ms", "tokens_per_second", "bandwidth_share")
-        return {"timings": {name: getattr(first, name) for name in names}}
+        names = ("queued_ms", "first_token_ms", "tokens_per_second", "bandwidth_share", "speculated", "steps")
+        timings = {name: getattr(first, name) for name in names}
+        timings["tokens_per_step"] = len(first.token_ids) / first.steps if first.steps else None
+        timings["speculation_note"] = _SAVES_NO_TIME if first.speculated and first.backend == "pytorch" else None
+        return {"timings": timings}
 
 
 class ChatWire(Wire):

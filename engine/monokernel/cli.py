@@ -9,11 +9,12 @@ from collections.abc import Callable, Sequence
 from importlib import import_module
 from pathlib import Path
 
-from .choices import BACKENDS, CPU_MODEL, GPU_MODEL, WEIGHT_FORMATS
+from .choices import BACKENDS, CPU_MODEL, DEFAULT_BATCH, GPU_MODEL, MOST_BATCH, WEIGHT_FORMATS
 from .errors import MonokernelError
 
 MODEL_HELP = "a Hugging Face name or a folder"
 DEFAULT_MODEL_HELP = f"{MODEL_HELP} (default: {GPU_MODEL} with a GPU, else {CPU_MODEL})"
+BATCH_SIZES = range(1, MOST_BATCH + 1)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -57,6 +58,9 @@ def _serve(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--host", default="127.0.0.1", metavar="H", help="the address to listen on (default: %(default)s)")
     add("--port", type=int, default=8000, metavar="P", help="0 takes any free port (default: %(default)s)")
+    _no_speculation(add)
+    text = f"requests that decode at once, 1 to {MOST_BATCH} (default: up to {DEFAULT_BATCH}, as memory allows)"
+    add("--max-batch", type=int, choices=BATCH_SIZES, metavar="N", help=text)
     add("--max-queue", type=_at_least(0), default=64, metavar="N", help="requests that may wait (default: %(default)s)")
     add("--drain-seconds", type=float, default=30.0, metavar="S", help="time to finish after SIGTERM (default: 30)")
     add = parser.add_argument_group("access").add_argument
@@ -79,6 +83,9 @@ def _generate(parser: ArgumentParser) -> None:
     add("--max-tokens", type=_at_least(1), metavar="N", help="default: until the end token or a full context")
     add("--stop", action="append", default=[], metavar="TEXT", help="end the answer before this text; repeatable")
     add("--ignore-eos", action="store_true", help="go on past the end token")
+    drafts = parser.add_mutually_exclusive_group().add_argument
+    _no_speculation(drafts)
+    drafts("--prediction", type=Path, metavar="FILE", help="text that the answer should resemble, to draft from")
     add("--json", action="store_true", help="print one JSON object when the answer is complete")
     _sampling(parser, "An option left out takes the model's own default.")
 
@@ -89,14 +96,18 @@ def _bench(parser: ArgumentParser) -> None:
     source("--shape", metavar="NAME", help="random weights in a published shape, such as qwen2.5-coder-1.5b")
     _backend(parser)
     add = parser.add_argument
-    add("--context", type=_at_least(1), default=128, metavar="N", help="prompt tokens (default: %(default)s)")
-    add("--tokens", type=_at_least(2), default=512, metavar="N", help="new tokens (default: %(default)s)")
-    add("--runs", type=_at_least(1), default=5, metavar="N", help="timed runs after a warm-up (default: %(default)s)")
+    add("--context", type=_at_least(1), metavar="N", help="prompt tokens (default: 128)")
+    add("--tokens", type=_at_least(2), metavar="N", help="new tokens (default: 512; 1,000 in an edit)")
+    add("--runs", type=_at_least(1), metavar="N", help="timed runs after a warm-up (default: 5)")
+    add("--batch", type=int, choices=BATCH_SIZES, default=1, metavar="N", help=f"requests at once, 1 to {MOST_BATCH}")
+    text = "time speculation beside plain decoding, on real prompts, a synthetic edit, or drafts that miss"
+    add("--workload", choices=("prompts", "edit", "miss"), help=text)
     add("--compare", action="store_true", help="also run torch.compile and transformers, and print the ratios")
     text = "print the kernel's time by stage, and save its timeline as .html or .json (default: %(const)s)"
     add("--profile", type=Path, nargs="?", const=Path("timeline.html"), metavar="FILE", help=text)
     add("--json", action="store_true", help="print one JSON object")
-    _sampling(parser, "Greedy, whatever the model's defaults. --top-k, --top-p and --min-p imply --temperature 1.")
+    text = "Greedy, whatever the model's defaults. --top-k, --top-p and --min-p imply --temperature 1."
+    _sampling(parser, f"{text} The edit workload samples at 1, and miss at 5.")
 
 
 def _record(parser: ArgumentParser) -> None:
@@ -120,6 +131,10 @@ def _backend(parser: ArgumentParser) -> None:
     parser.add_argument("--backend", choices=BACKENDS, default="auto", metavar="B", help=text)
     text = f"{' or '.join(WEIGHT_FORMATS)}: quantise the weights as they load (default: as they are stored)"
     parser.add_argument("--weights", choices=WEIGHT_FORMATS, metavar="F", help=text)
+
+
+def _no_speculation(add: Callable[..., object]) -> None:
+    add("--no-speculation", dest="speculate", action="store_false", help="make one token a step; the text is the same")
 
 
 def _race_lane(add: Callable[..., object]) -> None:

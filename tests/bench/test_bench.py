@@ -1,15 +1,15 @@
 import json
-from contextlib import nullcontext
 from itertools import repeat
 
 import pytest
 
-from monokernel import BackendError, DeviceLostError, Request
+from monokernel import BackendError, DeviceLostError
 from monokernel.bench import measure as measuring
 from monokernel.bench.compare import run_bench
-from monokernel.bench.measure import Run, Workload, measure, time_run
+from monokernel.bench.measure import Workload, measure
 from monokernel.bench.report import as_json, as_text
-from monokernel.request import Delta, Sampling
+from monokernel.bench.timing import Run
+from monokernel.request import Sampling
 from tests.support.scripted import SPEC, ScriptedBackend, scripted_engine
 
 H100 = "NVIDIA H100 80GB HBM3"
@@ -26,24 +26,14 @@ def quiet(*_):
     pass
 
 
-def endless(name="scripted", device="CPU"):
-    backend = ScriptedBackend(lambda job: repeat(65), device=device)
+def endless(name="scripted", device="CPU", **options):
+    backend = ScriptedBackend(lambda job: repeat(65), device=device, **options)
     backend.name = name
     return backend
 
 
-def test_the_rate_leaves_out_the_wait_for_the_first_token(monkeypatch):
-    class Replay:
-        def stream(self, request):
-            # Three tokens, made over 0.5 s, arrive together at 2 s; two more arrive at 3.5 s.
-            return nullcontext([Delta("", (1, 2, 3), (1.0, 1.25, 1.5)), Delta("", (4, 5), (2.0, 3.0))])
-
-    monkeypatch.setattr(measuring, "perf_counter", iter([10.0, 12.0, 13.5]).__next__)
-    assert time_run(Replay(), Request([1], max_tokens=5)) == Run(tokens_per_second=4 / 2.0, first_token_ms=2000)
-
-
 def test_figures_are_medians_without_the_warm_up(monkeypatch):
-    runs = iter([Run(1, 900), Run(100, 5), Run(700, 7), Run(200, 30)])
+    runs = (Run(*figures, ((0, 3),)) for figures in [(1, 900), (100, 5), (700, 7), (200, 30)])
     monkeypatch.setattr(measuring, "time_run", lambda engine, request: next(runs))
     with scripted_engine(endless(device=H100)) as engine:
         found = measure(engine, Workload(context=10, tokens=4, runs=3), quiet)
@@ -53,12 +43,34 @@ def test_figures_are_medians_without_the_warm_up(monkeypatch):
     assert found.bandwidth_share == pytest.approx(found.bytes_per_token * 200 / 3.35e12)
 
 
-def test_every_run_is_cold_full_length_and_sampled_as_asked():
+def test_a_batch_reads_the_weights_once_and_each_cache_where_it_was_timed(monkeypatch):
+    monkeypatch.setattr(measuring, "time_run", lambda engine, requests: Run(200, 5, ((0, 3), (4, 7))))
+    report = run_bench(
+        lambda name: scripted_engine(endless(device=H100, max_batch=2)), "auto", Workload(10, 8, batch=2), quiet
+    )
+    found, step = json.loads(as_json(report)), 2 * (SPEC.parameters_per_token + (12 + 16) * 128)
+    assert (found["batch"], found["tokens_per_second"], found["total_tokens_per_second"]) == (2, 200, 400)
+    assert (found["bytes_per_token"], found["bytes_per_second"]) == (step / 2, step * 200)
+    assert found["bandwidth_share"] == pytest.approx(step * 200 / 3.35e12)
+    assert all(words in as_text(report) for words in ("a batch of 2", "200.0 tokens/s each", "400.0 in total"))
+
+
+def test_a_batch_has_distinct_prompts_and_needs_a_backend_that_holds_it():
+    backend = endless(max_batch=3, rate=1000)
+    with scripted_engine(backend) as engine:
+        found = measure(engine, Workload(tokens=300, runs=1, batch=3), quiet)
+        with pytest.raises(BackendError, match="--batch is 4, and here the scripted backend decodes 3"):
+            measure(engine, Workload(batch=4), quiet)
+    assert len({tuple(job.prompt) for job in backend.jobs}) == len(found.runs[0].spans) == 3
+
+
+def test_every_run_is_plain_cold_full_length_and_sampled_as_asked():
     backend, sampling = endless(), Sampling(temperature=0.5, top_p=0.8, seed=3)
     with scripted_engine(backend) as engine:
         measure(engine, Workload(context=17, tokens=6, runs=2, sampling=sampling), quiet)
     seen = [(len(job.prompt), job.max_tokens, job.eos, job.prefix_cache, job.sampling) for job in backend.jobs]
     assert seen == [(17, 6, frozenset(), False, sampling)] * 3
+    assert not any(job.speculate for job in backend.jobs)
 
 
 def test_a_short_run_gives_no_figure():

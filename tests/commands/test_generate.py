@@ -74,6 +74,51 @@ def test_stdin_that_is_not_text_is_refused(cli, backend, monkeypatch):
     assert "not UTF-8" in run.err
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_a_prediction_comes_from_a_file_however_it_was_saved(cli, backend, tmp_path, encoding, newline):
+    (tmp_path / "old.py").write_text("café\n  x\n", encoding, newline=newline)
+    cli("generate", "--prediction", tmp_path / "old.py", "Hi")
+    assert bytes(backend.jobs[0].prediction) == "café\n  x\n".encode()
+
+
+def test_a_prediction_keeps_the_line_ends_that_the_prompt_shows(cli, backend, tmp_path):
+    (tmp_path / "old.py").write_bytes(b"a\r\nb")
+    cli("generate", "--prediction", tmp_path / "old.py", "Edit: a\r\nb")
+    assert bytes(backend.jobs[0].prediction) == b"a\r\nb"
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"), [(None, "can't be read"), (b"caf\xe9 ", "not UTF-8"), ("x = 1".encode("utf-16-le"), "NUL")]
+)
+def test_an_unusable_prediction_is_refused_before_loading(cli, monkeypatch, tmp_path, content, cause):
+    monkeypatch.delattr(Engine, "load")
+    if content:
+        (tmp_path / "old.py").write_bytes(content)
+    run = cli("generate", "--prediction", tmp_path / "old.py", "Hi")
+    assert run.status == 1
+    assert all(words in run.err for words in ("old.py", cause))
+
+
+def test_steps_and_predicted_tokens_are_reported(cli, backend, tmp_path):
+    (tmp_path / "old.txt").write_text("Hallo")
+    arguments = ("generate", "--json", "--prediction", tmp_path / "old.txt", "Hi")
+    run = cli(*arguments)
+    expected = {"speculated": True, "steps": 3, "tokens_per_step": 7 / 3, "speculation_note": None, "max_batch": 1}
+    assert json.loads(run.out).items() >= expected.items()
+    assert "2.33 tokens a step with speculation; 4 predicted tokens accepted, 1 rejected" in run.err
+    backend.name = "pytorch"
+    run = cli(*arguments)
+    assert "save no time" in json.loads(run.out)["speculation_note"]
+    assert "save no time" in run.err
+
+
+def test_speculation_can_be_turned_off_but_not_under_a_prediction(cli, backend):
+    assert "; speculation off" in cli("generate", "--no-speculation", "Hi").err
+    assert not backend.jobs[0].speculate
+    assert cli("generate", "--no-speculation", "--prediction", "old.py", "Hi").status == 2
+
+
 def test_a_terminal_gets_no_control_codes_and_a_pipe_gets_the_exact_text(cli, backend, monkeypatch):
     backend.script = "a\x1b[2J\tb"
     assert cli("generate", "Hi").out == "a\x1b[2J\tb\n"

@@ -2,6 +2,9 @@ from pathlib import Path
 
 import pytest
 
+from monokernel import Engine
+from tests.support.scripted import ScriptedBackend, scripted_engine
+
 pytest.importorskip("fastapi")
 
 APP = Path(__file__).parents[2] / "app.py"
@@ -34,6 +37,24 @@ def test_options_reach_the_server_and_the_engine(cli, served, tiny_model, capsys
     with load(lambda stage, done, total: stages.append(stage)) as engine:
         assert (engine.info.backend, engine.info.context) == ("pytorch", 99)
     assert stages[0] in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "line"),
+    [
+        ([], "speculation on, up to 3 requests at once"),
+        (["--max-batch", 8], "speculation on, up to 8 requests at once"),
+        (["--no-speculation", "--max-batch", 1], "speculation off, one request at a time"),
+    ],
+)
+def test_the_start_up_line_gives_speculation_and_the_batch(cli, served, monkeypatch, capsys, arguments, line):
+    def load(model, *, speculate, max_batch, **_):
+        return scripted_engine(ScriptedBackend(speculate=speculate, max_batch=max_batch or 3))
+
+    monkeypatch.setattr(Engine, "load", load)
+    cli("serve", "--no-ui", *arguments)
+    served[0][1](None).close()
+    assert line in capsys.readouterr().err
 
 
 def test_the_key_comes_from_the_flag_before_the_environment(cli, served, monkeypatch):

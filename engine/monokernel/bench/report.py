@@ -7,6 +7,8 @@ from ..cuda.profile import Profile
 from ..request import Sampling
 from .compare import Report
 from .measure import Measurement
+from .setup import Setup
+from .speculation import Comparison, Pair
 
 FORMAT_VERSION = 1
 
@@ -15,6 +17,7 @@ def as_json(report: Report) -> str:
     return json.dumps(
         {
             "version": FORMAT_VERSION,
+            "workload": "plain",
             **asdict(report.main),
             "streaming_bytes_per_second": report.streaming_bytes_per_second,
             "baselines": [{**asdict(lane), "speedup": report.speedup(lane)} for lane in report.baselines],
@@ -26,18 +29,16 @@ def as_json(report: Report) -> str:
 
 def as_text(report: Report) -> str:
     main = report.main
-    rates = [run.tokens_per_second for run in main.runs]
     rows = {
-        "Model": f"{main.model}, {'real' if main.real_weights else 'random'} weights, {main.weights}",
-        "Backend": f"{main.backend} on {main.device}",
+        **_setup(main),
         "Workload": f"{main.context:,} prompt tokens, {_size(main)}, {_sampling(main.sampling)}",
-        "Decode": f"{main.tokens_per_second:,.1f} tokens/s (runs from {min(rates):,.1f} to {max(rates):,.1f})",
+        "Decode": _decode(main),
         "First token": f"{main.first_token_ms:,.1f} ms",
         "Bandwidth": _bandwidth(report),
     }
     if main.peak_memory_bytes is not None:
         rows["Peak memory"] = f"{main.peak_memory_bytes / 1e9:,.2f} GB"
-    lines = [f"{label:<14}{text}" for label, text in rows.items()]
+    lines = _labelled(rows)
     if report.baselines or report.unavailable:
         lines += ["", f"{'Baseline':<14}{'tokens/s':>10}{'first token':>14}   {main.backend} runs at"]
         lines += [_baseline(report, lane) for lane in report.baselines]
@@ -45,6 +46,69 @@ def as_text(report: Report) -> str:
     if report.profile:
         lines += ["", *_stages(report.profile)]
     return "\n".join(lines)
+
+
+def comparison_as_json(comparison: Comparison) -> str:
+    return json.dumps({"version": FORMAT_VERSION, **asdict(comparison)})
+
+
+def comparison_as_text(found: Comparison) -> str:
+    runs, sampling = found.runs, _sampling(found.sampling)
+    if found.context is None:
+        size = f"up to {found.tokens:,} new tokens, {sampling}; all the tokens over all the time"
+    else:
+        size = f"{found.context:,} prompt tokens, {_size(found)}, {sampling}"
+    drafted = f"{found.drafted_tokens:,} of {sum(run.tokens for run in runs):,} tokens were accepted drafts"
+    rows = {
+        **_setup(found),
+        "Workload": found.label,
+        "": size,
+        "Decode": f"{found.tokens_per_second:,.1f} tokens/s with speculation, {found.speedup:.1%} of plain",
+        "Plain": f"{found.plain_tokens_per_second:,.1f} tokens/s without, for the same text",
+        "Steps": f"{found.tokens_per_step:.2f} tokens a step; {drafted}",
+    }
+    if found.context is None:
+        rows["Left out"] = f"{len(found.left_out)} of {len(found.left_out) + len(runs)} answers"
+    else:
+        accepted, rejected = found.accepted_prediction_tokens, found.rejected_prediction_tokens
+        rows["Prediction"] = f"{accepted:,} of its drafts accepted, {rejected:,} rejected"
+    if found.speculation_note:
+        rows["Note"] = found.speculation_note
+    width = 2 + max(map(len, [*(run.name for run in runs), *found.left_out]))
+    headings = "".join(f"{heading:>12}" for heading in ("tokens", "a step", "tokens/s", "plain"))
+    table = [" " * width + headings, *(_pair(run, width) for run in runs)]
+    table += [f"{name:<{width}}left out: {why}" for name, why in found.left_out.items()]
+    return "\n".join([*_labelled(rows), "", *table])
+
+
+def subject(setup: Setup) -> str:
+    format = f"quantised to {setup.weights}" if setup.quantised else f"{setup.weights}, not quantised"
+    return f"{setup.model}, {'real' if setup.real_weights else 'random'} weights, {format}"
+
+
+def _setup(setup: Setup) -> dict[str, str]:
+    batch = f"a batch of {setup.batch}" if setup.batch > 1 else "one request at a time"
+    mode = f"speculation {'on' if setup.speculation else 'off'}, {batch}"
+    return {"Model": subject(setup), "Backend": f"{setup.backend} on {setup.device}, {mode}"}
+
+
+def _labelled(rows: dict[str, str]) -> list[str]:
+    return [f"{label:<14}{text}" for label, text in rows.items()]
+
+
+def _pair(run: Pair, width: int) -> str:
+    rates = f"{run.tokens_per_second:>12,.1f}{run.plain_tokens_per_second:>12,.1f}"
+    return f"{run.name:<{width}}{run.tokens:>12,}{run.tokens / run.steps:>12.2f}{rates}"
+
+
+def _decode(main: Measurement) -> str:
+    rates = [run.tokens_per_second for run in main.runs]
+    spread = f"(runs from {min(rates):,.1f} to {max(rates):,.1f})"
+    if main.batch == 1:
+        return f"{main.tokens_per_second:,.1f} tokens/s {spread}"
+    timed = min(last - first + 1 for run in main.runs for first, last in run.spans)
+    total = f"{main.total_tokens_per_second:,.1f} in total, over the {timed:,} or more tokens that all made together"
+    return f"{main.tokens_per_second:,.1f} tokens/s each {spread}; {total}"
 
 
 def _stages(profile: Profile) -> list[str]:
@@ -61,7 +125,7 @@ def _stages(profile: Profile) -> list[str]:
     ]
 
 
-def _size(lane: Measurement) -> str:
+def _size(lane: Measurement | Comparison) -> str:
     return f"{lane.tokens:,} new tokens, median of {len(lane.runs)} after a warm-up"
 
 

@@ -5,8 +5,9 @@ import sys
 from argparse import Namespace
 from dataclasses import asdict
 
-from ..errors import RequestError
+from ..bench.setup import speculation_note
 from ..request import Request, Result
+from .inputs import read_prediction, read_stdin
 from .terminal import say
 
 # A terminal obeys control characters, so it is shown a stand-in for each but tab and newline.
@@ -27,15 +28,21 @@ def run(args: Namespace) -> int:
                 print(flush=True)
     result = delta.result
     assert result is not None
+    info, tokens_per_step = engine.info, len(result.token_ids) / result.steps if result.steps else None
+    note = speculation_note(result.backend) if result.speculated else None
     if args.json:
         fields = {name: value for name, value in asdict(result).items() if name != "logprobs"}
-        print(json.dumps({**fields, "model": engine.info.model, "weights": engine.info.weights}), flush=True)
-    say(f"{_timings(result)}, {engine.info.weights} weights")
+        fields |= {"tokens_per_step": tokens_per_step, "speculation_note": note}
+        fields |= {"model": info.model, "weights": info.weights, "max_batch": info.max_batch}
+        print(json.dumps(fields), flush=True)
+    if note:
+        say(note)
+    say(f"{_timings(result, tokens_per_step, request)}, {info.weights} weights")
     return 0
 
 
 def _request(args: Namespace) -> Request:
-    text = _read_stdin() if args.prompt == "-" else args.prompt
+    text = read_stdin() if args.prompt == "-" else args.prompt
     chat = [{"role": "system", "content": args.system}, {"role": "user", "content": text}]
     return Request(
         text if args.system is None else chat,
@@ -43,24 +50,25 @@ def _request(args: Namespace) -> Request:
         max_tokens=args.max_tokens,
         stop=tuple(args.stop),
         ignore_eos=args.ignore_eos,
+        speculate=args.speculate,
+        prediction=None if args.prediction is None else read_prediction(args.prediction, text),
         **args.sampling,
     )
 
 
-def _read_stdin() -> str:
-    data = sys.stdin.buffer.read()
-    try:
-        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise RequestError(f"The prompt on stdin is not UTF-8 text (see byte {error.start}).", "prompt") from None
-
-
-def _timings(result: Result) -> str:
+def _timings(result: Result, tokens_per_step: float | None, request: Request) -> str:
     parts = [f"{result.prompt_tokens:,} prompt tokens, {len(result.token_ids):,} new ({result.finish_reason})"]
     if result.first_token_ms is not None:
         parts.append(f"first token in {result.first_token_ms:,.1f} ms")
     if result.tokens_per_second is not None:
         parts.append(f"{result.tokens_per_second:,.1f} tokens/s")
+    if not result.speculated:
+        parts.append("speculation off")
+    elif tokens_per_step is not None:
+        parts.append(f"{tokens_per_step:.2f} tokens a step with speculation")
+    if request.prediction is not None:
+        accepted, rejected = result.accepted_prediction_tokens, result.rejected_prediction_tokens
+        parts.append(f"{accepted:,} predicted tokens accepted, {rejected:,} rejected")
     if result.bandwidth_share is not None:
         parts.append(f"{result.bandwidth_share:.0%} of memory bandwidth")
     return "; ".join([*parts, f"seed {result.seed}", f"{result.backend} on {result.device}"])

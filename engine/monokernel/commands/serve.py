@@ -27,7 +27,7 @@ def run(args: Namespace) -> int:
     def load(progress: Progress) -> "Engine":
         from .loading import load_engine  # The port answers while torch is still being imported.
 
-        return load_engine(args, progress, max_queue=args.max_queue)
+        return load_engine(args, progress, max_batch=args.max_batch, max_queue=args.max_queue)
 
     serve(settings, load)
     return 0

@@ -1,0 +1,38 @@
+"""What stands behind a figure, so that none is quoted without it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ..choices import WEIGHT_FORMATS
+from ..info import Info
+
+
+@dataclass(frozen=True)
+class Setup:
+    model: str
+    real_weights: bool
+    weights: str
+    quantised: bool
+    speculation: bool
+    speculation_note: str | None
+    batch: int
+    backend: str
+    device: str
+    note: str | None
+
+
+def setup_fields(info: Info, *, speculation: bool, batch: int) -> dict[str, Any]:
+    return {
+        **{name: getattr(info, name) for name in ("model", "real_weights", "weights", "backend", "device", "note")},
+        "quantised": info.weights in WEIGHT_FORMATS,
+        "speculation": speculation,
+        "speculation_note": speculation_note(info.backend) if speculation else None,
+        "batch": batch,
+    }
+
+
+def speculation_note(backend: str) -> str | None:
+    """What a reader of this backend's tokens per step must know."""
+    if backend != "pytorch":
+        return None
+    return "The pytorch backend checks drafts one token at a time, so its fewer steps save no time."

@@ -63,7 +63,9 @@ def main() -> int:
     lanes: dict[tuple[str, str], Callable[[int], Timing]] = {}
     for dtype in DTYPES:
         with patch("monokernel.eager.backend.working_dtype", return_value=dtype):
-            lanes["monokernel", dtype] = partial(time_engine, Engine.load(args.model, backend="pytorch"))
+            lanes["monokernel", dtype] = partial(
+                time_engine, Engine.load(args.model, backend="pytorch", speculate=False)
+            )
         model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype)
         lanes["transformers", dtype] = partial(time_transformers, model)
 
@@ -72,7 +74,7 @@ def main() -> int:
     # The lanes take turns, so that other load on the machine falls on all of them alike.
     rounds = [{lane: run(args.tokens) for lane, run in lanes.items()} for _ in range(args.runs)]
     rates = {lane: statistics.median(each[lane][0] for each in rounds) for lane in lanes}
-    print(f"{args.model}, {torch.get_num_threads()} threads; the backend picks {picked} here")
+    print(f"{args.model}, {torch.get_num_threads()} threads, no speculation; the backend picks {picked} here")
     for lane in lanes:
         first_ms = statistics.median(each[lane][1] for each in rounds)
         print(f"{lane[0]:<13}{lane[1]:<9}{rates[lane]:7.1f} tokens/s {first_ms:7.0f} ms to the first token")

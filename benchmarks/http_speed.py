@@ -19,6 +19,7 @@ SHARE_TARGET = 0.95
 FOLLOW_UP_TARGET_MS = 15
 # Spelled out, since a model's own defaults would otherwise apply. `bench` uses the same.
 GREEDY = {"temperature": 0, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1, "ignore_eos": True}
+PLAIN = {**GREEDY, "speculate": False}
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class Run:
 
 def run(client: Client, path: str, body: Json) -> Run:
     start = perf_counter()
-    *chunks, (_, final) = [(perf_counter() - start, chunk) for chunk in client.stream(path, {**GREEDY, **body})]
+    *chunks, (_, final) = [(perf_counter() - start, chunk) for chunk in client.stream(path, {**PLAIN, **body})]
     end = perf_counter() - start
     texts = [(moment, text) for moment, chunk in chunks if (text := text_of(chunk["choices"][0]))]
     return Run(texts[0][0], chunks[-1][0], end, "".join(text for _, text in texts), final["usage"], final["timings"])
@@ -106,6 +107,7 @@ def main() -> int:
     cached = median(each.usage["prompt_tokens_details"]["cached_tokens"] for each in turns)
     prompt = median(each.usage["prompt_tokens"] for each in turns)
     print(f"{model['id']}: {model['backend']} on {model['device']}, {model['weights']}; medians of {args.runs}")
+    print(f"One request at a time, without speculation, on a server that batches up to {model['max_batch']}")
     print(f"bench           {bench['tokens_per_second']:,.1f} tokens/s over {args.tokens} tokens ({bench['backend']})")
     print(f"HTTP            {rate:,.1f} tokens/s, {share:.1%} of bench (target {SHARE_TARGET:.0%})")
     print(f"  overhead      {median(each.overhead_ms for each in decodes):.2f} ms a request, counted in that rate")

@@ -149,6 +149,7 @@ def soak(client: Client, requests: int, clients: int) -> bool:
 
     growth = memory[-1] - memory[0]  # The first quarter warms the allocators.
     print(f"{model['backend']} on {model['device']}, {model['weights']}: {requests:,} requests from {clients} clients")
+    print(f"Engine    speculation {'on' if model['speculation'] else 'off'}, up to {model['max_batch']} at once")
     print(f"Took      {time.monotonic() - start:.1f} s")
     print("Answers   " + ", ".join(f"{outcomes[name]:,} {name}" for name in ("right", "rounded", "left", *FAULTS)))
     print(f"Memory    {', '.join(f'{mib:.1f}' for mib in memory)} MiB by quarter (may grow {GROWTH_LIMIT_MIB} MiB)")
@@ -160,6 +161,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", help="default: a tiny Llama with random weights")
     parser.add_argument("--backend", default="auto")
+    parser.add_argument("--max-batch", help="default: the server's own")
     parser.add_argument("--clients", type=int, default=32)
     parser.add_argument("--requests", type=int, default=2000)
     args = parser.parse_args()
@@ -168,7 +170,8 @@ def main() -> int:
             subprocess.run([sys.executable, "-c", SAVE_TINY_MODEL, folder], env=ENVIRONMENT, check=True)
         queue = str(4 * args.clients)  # Two choices each, and as many whose disconnect is not yet seen.
         engine = ["--model", args.model or folder, "--backend", args.backend, "--max-queue", queue]
-        with serving([*MONOKERNEL, "serve", *engine]) as client:
+        batch = ["--max-batch", args.max_batch] if args.max_batch else []
+        with serving([*MONOKERNEL, "serve", *engine, *batch]) as client:
             passed = soak(client, args.requests, args.clients)
     print("Passed" if passed else "FAILED")
     return int(not passed)

@@ -16,7 +16,7 @@ import gradio as gr
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from monokernel import Engine, Request
-from monokernel.backend import Job, Progress
+from monokernel.backend import Job, Progress, Verdict
 from monokernel.choices import CPU_MODEL
 from monokernel.hub import locate
 from monokernel.server import ServerSettings, serve
@@ -58,10 +58,10 @@ SHAPES = {  # The opening, the part that repeats, and the ending.
 
 
 class Source(ScriptedBackend):
-    """Real tokens at a steady rate. It prints when each answer's last token was made."""
+    """Real tokens at a steady rate, every third one drafted. It prints when each answer's last token was made."""
 
     def __init__(self) -> None:
-        super().__init__(self._script, context=65_536)
+        super().__init__(self._script, context=65_536, judge=lambda job, index, token: Verdict(index % 3 == 1))
         source = locate(CPU_MODEL)
         source.fetch(FILES, "Downloading")
         codec = Codec(source.folder)

@@ -14,6 +14,13 @@ def test_ours_are_grouped_and_distinct():
     assert len({suggestion.title for suggestion in suggestions}) == len(suggestions) >= 20
     groups = list(dict.fromkeys(suggestion.group for suggestion in suggestions))
     assert groups == ["Algorithms", "Other languages", "Edit this code", "Tests", "Explain"]
+    assert all(bool(suggestion.code) == (suggestion.group == "Edit this code") for suggestion in suggestions)
+
+
+def test_code_keeps_its_indent(tmp_path):
+    path = tmp_path / "mine.toml"
+    path.write_text(FILE + 'language = "go"\ncode = """\n\ta()\n\tb()\n"""', encoding="utf-8")
+    assert read_suggestions(path)[1] == Suggestion("Mine", "B", "b", "\ta()\n\tb()", "go")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -31,6 +38,7 @@ def test_a_users_file_is_added_however_it_was_saved(tmp_path, encoding, newline)
         (FILE.replace('"b"', '"b').encode(), "line 12"),
         (FILE.replace('text = "b"', 'txet = "b"').encode(), "line 10, prompt 2: unknown key 'txet'"),
         (FILE.replace('text = "b"', "").encode(), "line 10, prompt 2: text is missing"),
+        (FILE.encode() + b'language = "go"', "line 10, prompt 2: code is missing"),
         (FILE.replace('"Café"', "5").encode(), "line 3, prompt 1: title is 5"),
         (FILE.replace("[[prompt]]", "[[prompts]]").encode(), "unknown key 'prompts'"),
         (FILE.encode("cp1252"), "line 4: this is not UTF-8"),

@@ -20,6 +20,8 @@ class Suggestion:
     group: str
     title: str
     text: str
+    code: str = ""  # With code, `text` says how to change it, and the answer is expected to be like it.
+    language: str = ""
 
 
 def load_suggestions(extra: Iterable[Path] = ()) -> list[Suggestion]:
@@ -47,8 +49,9 @@ def read_suggestions(path: Path) -> list[Suggestion]:
     suggestions = []
     for index, table in enumerate(tables):
         place = f"{path}{f', line {lines[index]}' if len(lines) == len(tables) else ''}, prompt {index + 1}"
-        _check_keys(table, ("title", "text"), place)
-        suggestions.append(Suggestion(group, _text(table, "title", place), _text(table, "text", place)))
+        _check_keys(table, ("title", "text", "code", "language"), place)
+        title, text = _text(table, "title", place), _text(table, "text", place)
+        suggestions.append(Suggestion(group, title, text, *_code(table, place)))
     return suggestions
 
 
@@ -67,6 +70,13 @@ def _check_keys(table: dict[str, Any], known: tuple[str, ...], place: str) -> No
     for key in table:
         if key not in known:
             raise MonokernelError(f"{place}: unknown key {key!r}; the keys here are {', '.join(known)}")
+
+
+def _code(table: dict[str, Any], place: str) -> tuple[str, str]:
+    if "code" not in table and "language" not in table:
+        return "", ""
+    _text(table, "code", place)  # Only as a check: stripping the code would take its first line's indent.
+    return table["code"].strip("\n"), _text(table, "language", place) if "language" in table else ""
 
 
 def _text(table: dict[str, Any], key: str, place: str) -> str:

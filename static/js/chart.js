@@ -56,14 +56,14 @@ export class Chart {
   }
 }
 
-function trace({ x, y, name = "", colour: hue, fill }, scale, unit) {
+function trace({ x, y, name = "", colour: hue, dash = "solid", fill }, scale, unit) {
   return {
     x: x.map((seconds) => seconds * scale),
     y,
     name: name.replaceAll("&", "&amp;").replaceAll("<", "&lt;"), // Plotly reads labels as HTML.
     type: "scatter",
     mode: "lines",
-    line: { color: colour(hue), width: 2 },
+    line: { color: colour(hue), width: 2, dash },
     fill: fill ? "tozeroy" : "none",
     fillcolor: `${colour(hue)}22`,
     hovertemplate: `%{y:,.0f} ${unit}${name ? "" : "<extra></extra>"}`,
@@ -73,9 +73,8 @@ function trace({ x, y, name = "", colour: hue, fill }, scale, unit) {
 function layout({ seconds, top, limit }, scale) {
   const grid = colour("grid");
   const axis = { fixedrange: true, gridcolor: grid, zerolinecolor: grid, nticks: 5, ticklabelstandoff: 5 };
-  const across = { xref: "paper", yref: "y" };
   return {
-    margin: { l: 42, r: 18, t: 8, b: 24 },
+    margin: { l: 42, r: 18, t: limit ? 16 : 8, b: 24 },
     paper_bgcolor: "rgba(0,0,0,0)",
     plot_bgcolor: "rgba(0,0,0,0)",
     font: font(),
@@ -85,12 +84,16 @@ function layout({ seconds, top, limit }, scale) {
     xaxis: { ...axis, range: [0, seconds * scale], ticksuffix: scale === 1 ? " s" : " ms", showgrid: false },
     yaxis: { ...axis, range: [0, Math.max(top, limit?.value ?? 0) * 1.15], tickformat: "~s" },
     shapes: limit
-      ? [{ ...across, type: "line", x0: 0, x1: 1, y0: limit.value, y1: limit.value, line: dashes(colour("limit")) }]
+      ? [{ xref: "paper", type: "line", x0: 0, x1: 1, y0: limit.value, y1: limit.value, line: dashes(colour("limit")) }]
       : [],
-    annotations: limit
-      ? [{ ...across, x: 1, y: limit.value, text: limit.label, xanchor: "right", yanchor: "bottom", showarrow: false }]
-      : [],
+    annotations: limit ? [key(limit.label)] : [],
   };
+}
+
+/** Above the plot, where a line that passes the limit can't cross it. */
+function key(label) {
+  const text = `<span style="color:${colour("limit")}"><b>– –</b></span> ${label}`;
+  return { text, xref: "paper", yref: "paper", x: 1, y: 1, xanchor: "right", yanchor: "bottom", showarrow: false };
 }
 
 const dashes = (color) => ({ color, width: 1.5, dash: "dash" });

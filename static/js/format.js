@@ -11,6 +11,8 @@ const formats = [];
 
 export const rate = (value) => number(value, value < 100 ? 1 : 0);
 
+export const perStep = (value) => number(value, 2);
+
 export const percent = (share) => (Number.isFinite(share) ? `${number(share * 100)}%` : "–");
 
 export function duration(ms) {

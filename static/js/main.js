@@ -23,7 +23,7 @@ function whenMounted(selectors, action) {
 }
 
 export function start() {
-  whenMounted(["#header", "#conversation", "#prompt textarea", "#send", "#speed", "#settings"], () => {
+  whenMounted(["#header", "#conversation", "#prompt textarea", "#send", "#add-code", "#speed", "#settings"], () => {
     startTheme();
     startMarkdown();
     startChat();

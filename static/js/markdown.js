@@ -11,9 +11,16 @@ const unformatted = new Set();
 
 export function startMarkdown() {
   document.addEventListener("click", ({ target }) => {
-    if (target.matches?.(".code .copy")) copy($("code", target.closest(".code")).textContent, target);
+    if (target.matches?.(".code .copy")) copy(codeBlock(target).code, target);
   });
   json("render", { text: "```python\npass" }).catch(() => {}); // Starts the server's renderer.
+}
+
+/** The code block that holds `node`. */
+export function codeBlock(node) {
+  const block = node.closest(".code");
+  const label = $(".code-bar span", block).textContent;
+  return { code: $("code", block).textContent, language: label === "text" ? "" : label };
 }
 
 /** Tries again on the text that stayed plain because the server was away. */

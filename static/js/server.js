@@ -2,7 +2,7 @@
 
 export const url = (path) => new URL(`../../${path}`, import.meta.url);
 
-const GONE = "The server can't be reached.";
+export const GONE = "The server can't be reached.";
 
 export class ServerError extends Error {
   constructor(message, { gone = false, contextFull = false } = {}) {

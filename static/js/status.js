@@ -56,9 +56,15 @@ function show() {
   } else {
     notify(banner, state === "failed" && `The model can't run: ${message}`);
   }
-  if (state !== "ready") return;
-  const { model, device, backend, weights, note } = engine;
-  fillList($("#facts"), Object.entries({ Model: model, Device: device, Backend: backend, Weights: weights }));
-  setText($("#note"), note ?? "");
+  if (state === "ready") setText($("#note"), engine.note ?? "");
+}
+
+/** `speculates` is the visitor's own switch, as well as the engine's. */
+export function showFacts(speculates) {
+  const { model, device, backend, weights, note, max_batch: batch } = engine;
+  const facts = { Model: model, Device: device, Backend: backend, Weights: weights };
+  facts.Speculation = speculates ? "on" : "off";
+  if (batch > 1) facts.Batch = `up to ${batch}`;
+  fillList($("#facts"), Object.entries(facts));
   $("#facts").children[2].lastChild.title = note ?? backend;
 }

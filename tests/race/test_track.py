@@ -6,8 +6,9 @@ from threading import Event
 
 import pytest
 
+from monokernel.backend import Verdict
 from monokernel.errors import BackendError, MonokernelError
-from monokernel.race import lanes
+from monokernel.race import lineup
 from monokernel.race.abort import Abort, AbortedError
 from monokernel.race.servers import ServerLane, spread
 from monokernel.race.timeline import Chunk
@@ -21,7 +22,7 @@ from tests.support.tokenizer import EOS
 
 @pytest.fixture(autouse=True)
 def without_transformers(monkeypatch):
-    monkeypatch.setattr(lanes, "find_spec", lambda name: None)
+    monkeypatch.setattr(lineup, "find_spec", lambda name: None)
 
 
 @pytest.fixture
@@ -39,7 +40,10 @@ def track():
     with ExitStack() as stack:
 
         def make(backend, *specs):
-            engine = stack.enter_context(scripted_engine(backend))
+            given = isinstance(backend, ScriptedBackend)
+            engine = stack.enter_context(
+                scripted_engine(backend if given else ScriptedBackend(backend, speculate=False))
+            )
             return engine, stack.enter_context(closing(Track(engine, None, [ServerLane.parse(spec) for spec in specs])))
 
         yield make
@@ -51,7 +55,10 @@ def race(track, events, abort=None):
 
 def test_lanes_get_one_request_after_a_warm_up_that_is_not_shown(server, track, monkeypatch):
     monkeypatch.setenv("LANE_KEY", "secret")
-    ours, theirs = ScriptedBackend("Hello, world"), ScriptedBackend("Hello, there you", rate=60, batch=4)
+    ours, theirs = (
+        ScriptedBackend("Hello, world", speculate=False),
+        ScriptedBackend("Hello, there you", rate=60, batch=4),
+    )
     _, course = track(ours, f"Other={server(theirs, api_key='secret')},key_env=LANE_KEY")
     result = race(course, events := [])
 
@@ -64,7 +71,66 @@ def test_lanes_get_one_request_after_a_warm_up_that_is_not_shown(server, track, 
         assert "".join(event.get("text", "") for event in events if event["lane"] == index) == run.text
     standing = result.standings()[1]
     assert (standing["tokens"], standing["first_different_token"]) == (17, 8)  # Tokens, not chunks.
+    assert (standing["weights"], standing["speculation"], standing["batch"]) == (None, None, None)
     assert len(course.absent) == 3
+
+
+def test_only_the_speculation_lane_speculates_and_it_starts_with_nothing_learnt(track):
+    known = []
+
+    def script(job):
+        known.append((job.speculate, backend.successors.item()))
+        backend.successors += job.speculate
+        return "Hello, world!"
+
+    backend = ScriptedBackend(script, judge=lambda job, index, token: Verdict(index % 2 == 0))
+    _, course = track(backend)
+    for _ in range(2):
+        result = race(course, [])
+    assert [speculates for speculates, _ in known] == [False, False, True, True] * 2  # Each lane warms up first.
+    assert {learnt for speculates, learnt in known if speculates} == {0}
+    rows = [(row["lane"], row["speculation"], row["tokens_per_step"]) for row in result.standings()]
+    assert rows == [("scripted", False, 1), ("scripted + speculation", True, 2)]
+    assert "2.00 tokens/step, which saves no time on scripted" in result.table()
+
+
+def test_a_batch_lane_fills_the_engine_and_counts_every_request(track):
+    together = []
+
+    def script(job):
+        for token in b"Hello, world":
+            together.append((job.speculate, backend.running))
+            yield token
+
+    backend = ScriptedBackend(script, rate=100, max_batch=3)
+    _, course = track(backend)
+    result = race(course, [])
+    *_, batched = result.lanes
+    assert (batched.name, batched.batch, batched.text) == ("scripted in a batch of 3", 3, "Hello, world")
+    assert together[-30:] == [(False, 3)] * 30
+    assert batched.total_tokens_per_second == pytest.approx(3 * batched.tokens_per_second, rel=0.25)
+    assert "tokens/s in all" in result.table()
+
+
+def test_a_chat_waits_for_a_served_lane_though_the_batch_has_room_and_a_stop_ends_a_whole_batch(track):
+    backend = ScriptedBackend(speculate=False, max_batch=2)
+    engine, course = track(backend)
+    go_on = Event()
+    answers = iter(["Warm", [*b"Timed", go_on, EOS], "Chat", "Warm", "Warm", range(97, 123), range(97, 123)])
+    backend.script = lambda job: next(answers)
+    with ThreadPoolExecutor() as pool:
+        racing = pool.submit(race, course, [], abort := Abort())
+        wait_until(lambda: len(backend.jobs) == 2)
+        chat = engine.stream("Hi")
+        assert engine.waiting == 1
+        backend.rate = 20
+        go_on.set()
+        assert "".join(delta.text for delta in chat) == "Chat"
+        wait_until(lambda: len(backend.jobs) == 7)
+        abort.stop()
+        with pytest.raises(AbortedError):
+            racing.result()
+    assert all(job.cancelled.is_set() for job in backend.jobs[-2:])
 
 
 def test_a_chat_waits_while_another_lane_runs(server, track):

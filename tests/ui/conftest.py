@@ -55,11 +55,12 @@ def visit(browser, serve):
 
 @pytest.fixture
 def scripted(serve, visit):
-    """Returns a tab on a scripted engine, and that engine's backend."""
+    """Returns a tab on a scripted engine, and that engine's backend, which may be given in place of a script."""
     with ExitStack() as stack:
 
         def start(script="Hello!", *, rate=None, context=8192, device="CPU", **engine_options):
-            backend = ScriptedBackend(script, rate=rate, context=context, device=device)
+            given = isinstance(script, ScriptedBackend)
+            backend = script if given else ScriptedBackend(script, rate=rate, context=context, device=device)
             return visit(serve(stack.enter_context(scripted_engine(backend, **engine_options)))), backend
 
         yield start

@@ -16,6 +16,8 @@ class Tab:
         self.prompt = page.locator("#prompt textarea")
         self.turns = page.locator("#conversation .turn")
         self.answers = page.locator("#conversation .answer > .markdown")
+        self.code = page.get_by_label("Code to edit")
+        self.figures = self.turns.locator(".figures")
         self.notice = page.locator("#notice")
         page.goto(address)
         if ready:
@@ -39,6 +41,10 @@ class Tab:
         self.prompt.fill(text)
         self.prompt.press("Enter")
 
+    def paste_code(self, code):
+        self.button("Paste code").click()
+        self.code.fill(code)
+
     def ask(self, text):
         """Sends, and waits for the whole answer."""
         count = self.turns.count()
@@ -49,7 +55,7 @@ class Tab:
         expect(self.turns.locator("footer .actions")).to_have_count(turns, timeout=timeout)
 
     def open_settings(self):
-        self.page.get_by_role("button", name="System prompt and sampling").click()
+        self.page.get_by_role("button", name="Settings").click()
 
     def setting(self, label):
         return self.page.locator("#settings").get_by_role("spinbutton", name=label)

@@ -24,7 +24,7 @@ def numbered():
 def test_a_suggested_prompt_is_answered_by_the_real_model(real_engine, serve, visit):
     tab = visit(serve(real_engine))
     info = real_engine.info
-    expect(tab.page.locator("#facts dd")).to_have_text([info.model, info.device, info.backend, info.weights])
+    expect(tab.page.locator("#facts dd")).to_contain_text([info.model, info.device, info.backend, info.weights, "on"])
     tab.page.locator("#suggestions button").first.click()
     expect(tab.answers.locator("p")).to_have_count(2, timeout=120_000)  # Prose, code, prose again.
     tab.button("Stop").click()
@@ -115,6 +115,7 @@ def test_export_and_import(scripted):
         (exported[:-9], "not valid JSON"),
         (b"[]", "not a conversation"),
         (exported.replace("é".encode(), b"\xe9"), "not UTF-8"),
+        (exported.replace(b'"drafted":[0', b'"drafted":[0,0'), 'unequal "times" and "drafted"'),
         (json.dumps(stored | {"version": 2}).encode(), "its version is 2"),
         (json.dumps(stored | {"turns": [{"prompt": "a", "text": 5}]}).encode(), 'turn 1 has no valid "text"'),
     ]:
@@ -168,14 +169,17 @@ def test_the_chart_the_figures_and_the_replay_come_from_the_timestamps(scripted)
 def test_the_copied_code_repeats_the_request(scripted):
     tab, backend = scripted("Done.")
     tab.ask("First")
-    tab.ask('It\'s "$HOME" \\n `ls` 🦊\n```\nx\n```')
+    awkward = 'It\'s "$HOME" \\n `ls` 🦊\n```\nx\n```'
+    tab.paste_code(awkward)
+    tab.ask(awkward)
     tab.button("Copy as code").last.click()
     buttons = tab.page.locator("#snippets .copy")
     curl, python = tab.copied(buttons.first), tab.copied(buttons.last)
     for command in (["bash", "-c", curl], [sys.executable, "-c", python]):
         environment = os.environ | {"no_proxy": "127.0.0.1"}
         assert "Done." in subprocess.run(command, capture_output=True, text=True, check=True, env=environment).stdout
-    original, *repeats = [(job.prompt, job.sampling, job.max_tokens) for job in backend.jobs[1:]]
+    original, *repeats = [(job.prompt, job.sampling, job.max_tokens, job.prediction) for job in backend.jobs[1:]]
+    assert original[-1] == list(awkward.encode())
     assert repeats == [original, original]
 
 

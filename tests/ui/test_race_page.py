@@ -7,6 +7,7 @@ from threading import Event
 
 import pytest
 
+from monokernel.backend import Verdict
 from monokernel.race import record
 from monokernel.server.state import EngineState
 from tests.server.live import running, wait_until
@@ -53,7 +54,7 @@ def test_the_real_model_races_transformers_and_a_server(real_engine, real_model,
 
 def test_a_lane_streams_live_and_stop_frees_the_engine(tiny_model, serve, visit):
     answers = iter(["Warm", [*b"Off we go", Event()], "Free again"])
-    backend = ScriptedBackend(lambda job: next(answers))
+    backend = ScriptedBackend(lambda job: next(answers), speculate=False)
     with scripted_engine(backend) as engine:
         tab = visit(serve(engine, model=tiny_model, recording=tiny_model / "none.json"))
         page = open_race(tab)
@@ -71,6 +72,28 @@ def test_a_lane_streams_live_and_stop_frees_the_engine(tiny_model, serve, visit)
         expect(page.locator("#race-notice")).to_have_text("The race was stopped.")
         wait_until(lambda: not backend.running)
         assert engine.generate("Hi").text == "Free again"
+
+
+def test_the_speculation_and_batch_lanes_say_what_they_are(monkeypatch, scripted):
+    monkeypatch.setattr("monokernel.race.lineup.find_spec", lambda name: None)
+    tab, _ = scripted(ScriptedBackend("Hello", rate=200, max_batch=2, judge=lambda job, at, _: Verdict(at % 2 == 0)))
+    page = open_race(tab)
+    page.set_viewport_size({"width": 360, "height": 700})
+    tab.button("Start the race").click()
+    race = json.loads(tab.download("Download JSON"))
+    total = race["lanes"][2]["total_tokens_per_second"]
+    expect(page.locator("#race-result tbody th")).to_have_text(
+        [
+            "scripted",
+            "scripted + speculation2.00 tokens/step",
+            f"scripted in a batch of 2{total:,.{0 if total >= 100 else 1}f} tokens/s in all",
+        ]
+    )
+    expect(page.locator("#race-footnote")).to_contain_text("speculation saves it no time")
+    rows = csv.DictReader(tab.download("Download CSV").decode().splitlines())
+    assert [(row["speculation"], row["batch"]) for row in rows] == [("False", "1"), ("True", "1"), ("False", "2")]
+    assert page.locator("#race-result").evaluate("node => node.scrollWidth - node.clientWidth") == 0
+    tab.chart("#race-chart", "data.map(({ line }) => line.dash) == 'solid,dash,dot'")
 
 
 def test_a_recording_is_labelled_and_replays_on_one_clock(tiny_model, tmp_path, serve, visit):

@@ -29,8 +29,9 @@ def answer_every_suggestion(routes_only, engine, max_tokens):
     state, texts = EngineState(engine), {}
     with routes_only(state) as client:
         for suggestion in client.get("/playground/suggestions").json():
-            messages = [{"role": "user", "content": suggestion["text"]}]
-            accepted, *events = chat(client, messages=messages, temperature=0, max_tokens=max_tokens)
+            messages = [{"role": "user", "content": f"{suggestion['text']}\n\n{suggestion['code']}".strip()}]
+            options = {"temperature": 0, "max_tokens": max_tokens, "prediction": suggestion["code"] or None}
+            accepted, *events = chat(client, messages=messages, **options)
             times = [seconds for event in events for seconds in event.get("times", ())]
             result = events[-1]["result"]
             text = texts[suggestion["title"]] = "".join(event.get("text", "") for event in events)
@@ -66,6 +67,7 @@ def test_the_kernel_answers_every_suggestion(routes_only, real_engine):
         ("chat", {"messages": [{"role": "robot", "content": "x"}]}, "messages.0.role"),
         ("chat", HI | {"top_p": 7}, "top_p"),
         ("chat", {"messages": [{"role": "user", "content": "x" * 9000}]}, "maximum context length"),
+        ("chat", HI | {"prediction": "x", "speculate": False}, "only with speculation on"),
         ("race", {"prompt": "x", "url": "http://127.0.0.1/"}, "url: Extra inputs"),
         ("race", {"prompt": "x", "max_tokens": 0}, "max_tokens"),
         ("race", {"prompt": "x" * 3000}, "room for 2,048 tokens"),

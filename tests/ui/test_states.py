@@ -145,5 +145,6 @@ def test_the_server_goes_and_comes_back(visit):
 
     with crashing_server(port):
         tab.wait_ready()
+        expect(tab.notice).to_be_hidden()
         tab.prompt.press("Enter")
         expect(tab.answers).to_have_text(["On and on", "Short."])

@@ -28,6 +28,12 @@ class Run:
     first_token_ms: float | None
     tokens_per_second: float | None
     setup_seconds: float  # Loading, compiling and warming up, none of which is timed.
+    # Another server's lane knows none of the rest.
+    weights: str | None = None  # "fp8", "int4", or the dtype where they are unquantised.
+    speculation: bool | None = None
+    batch: int | None = None  # Requests that ran at once. The figures above are those of the first.
+    tokens_per_step: float | None = None
+    total_tokens_per_second: float | None = None  # Of the whole batch.
 
     def first_difference(self, other: "Run") -> int | None:
         """Which of our tokens, counted from 1, is the first where the texts differ."""
@@ -59,8 +65,13 @@ class Race:
                 "lane": run.name,
                 "backend": run.backend,
                 "device": run.device,
+                "weights": run.weights,
+                "speculation": run.speculation,
+                "batch": run.batch,
                 "tokens": len(run.times),
                 "tokens_per_second": run.tokens_per_second,
+                "total_tokens_per_second": run.total_tokens_per_second,
+                "tokens_per_step": run.tokens_per_step,
                 "first_token_ms": run.first_token_ms,
                 "speed_up": run.tokens_per_second / slowest if run.tokens_per_second and slowest else None,
                 "first_different_token": self.lanes[0].first_difference(run),
@@ -89,6 +100,7 @@ class Race:
                 f"{row['lane']:{width}}  {_figure(row['tokens_per_second'], ''):>8}  "
                 f"{_figure(row['first_token_ms'], ' ms'):>11}  {_figure(row['speed_up'], 'x'):>8}  "
                 + ("same" if token is None else f"differs at token {token}")
+                + _aside(row)
             )
         return "\n".join(lines)
 
@@ -111,6 +123,13 @@ class Race:
         except (OSError, ValueError, KeyError, TypeError) as error:
             cause = f"it has no {error}" if isinstance(error, KeyError) else error
             raise MonokernelError(f"{path.name} is not a version {VERSION} race recording: {cause}") from error
+
+
+def _aside(row: dict[str, Any]) -> str:
+    if row["speculation"] and row["tokens_per_step"]:
+        idle = "" if row["backend"] == "monokernel" else f", which saves no time on {row['backend']}"
+        return f" ({row['tokens_per_step']:.2f} tokens/step{idle})"
+    return f" ({_figure(row['total_tokens_per_second'], ' tokens/s')} in all)" if (row["batch"] or 1) > 1 else ""
 
 
 def _figure(value: float | None, unit: str) -> str:

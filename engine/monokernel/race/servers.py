@@ -34,6 +34,8 @@ class ServerLane:
     key: str | None = field(default=None, repr=False)
     backend = "server"
     queues = False
+    speculation = None  # What another server does is unknown.
+    batch = None
 
     @classmethod
     def parse(cls, spec: str) -> ServerLane:

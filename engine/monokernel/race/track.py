@@ -12,10 +12,11 @@ from pathlib import Path
 from threading import Lock
 from typing import TYPE_CHECKING, Any
 
-from ..errors import MonokernelError
+from ..errors import ContextLengthError, MonokernelError
 from ..request import Request
 from .abort import Abort, AbortedError
-from .lanes import Lane, ServedLane, Watcher, baselines, fit, formats
+from .lanes import Lane, Watcher
+from .lineup import Lineup
 from .results import Race, Run
 from .timeline import bandwidth_limit
 
@@ -34,9 +35,9 @@ log = logging.getLogger(__name__)
 class Track:
     def __init__(self, engine: Engine, model: str | Path | None, servers: Sequence[Lane] = ()) -> None:
         self._engine = engine
-        others, self.absent = baselines(engine, model)
-        self._baselines = [*formats(engine, model), *others]
-        self.lanes: list[Lane] = [ServedLane(engine), *self._baselines, *servers]
+        self._lineup = Lineup(engine, model)
+        self.lanes: list[Lane] = [*self._lineup.lanes, *servers]
+        self.absent = self._lineup.absent
         self._turn = Lock()
 
     def request(self, prompt: str, max_tokens: int = MAX_TOKENS, temperature: float = 0.0, seed: int = 0) -> Request:
@@ -52,7 +53,11 @@ class Track:
             seed=seed,
             prefix_cache=False,
         )
-        return fit(request, self._engine)
+        context = self._lineup.context
+        room = context - len(self._engine.encode(request))
+        if room < 2:
+            raise ContextLengthError(f"The prompt is too long: a race has room for {context:,} tokens in all", "prompt")
+        return replace(request, max_tokens=min(max_tokens, room))
 
     def race(self, request: Request, emit: Emit, abort: Abort) -> Race:
         """A lane that fails is reported and left out. Raises AbortedError when stopped."""
@@ -79,8 +84,7 @@ class Track:
         )
 
     def close(self) -> None:
-        for lane in self._baselines:
-            lane.close()
+        self._lineup.close()
 
     def _attempt(self, index: int, request: Request, emit: Emit, abort: Abort) -> Run | None:
         def report(kind: str, **details: Any) -> None:

@@ -40,6 +40,8 @@ class ChatBody(BaseModel):
     frequency_penalty: float = 0.0
     seed: int | None = None
     thinking: bool | None = None
+    speculate: bool = True
+    prediction: str | None = None
 
     def request(self) -> Request:
         options = self.model_dump(exclude={"thinking"})
@@ -52,7 +54,8 @@ async def answer(engine: Engine, body: ChatBody) -> EventStream:
         return _begins_thinking(engine, request), engine.stream(request)
 
     begins_thinking, stream = await asyncio.to_thread(submit, body.request())
-    return EventStream(_events(engine, stream, begins_thinking), stream.cancel)
+    speculated = body.speculate and engine.info.speculation
+    return EventStream(_events(engine, stream, begins_thinking, speculated), stream.cancel)
 
 
 def _begins_thinking(engine: Engine, request: Request) -> bool:
@@ -62,7 +65,9 @@ def _begins_thinking(engine: Engine, request: Request) -> bool:
     return b"".join(map(engine.token_bytes, engine.encode(request)[-8:])).rstrip().endswith(b"<think>")
 
 
-async def _events(engine: Engine, stream: Stream, begins_thinking: bool) -> AsyncGenerator[Event, None]:
+async def _events(
+    engine: Engine, stream: Stream, begins_thinking: bool, speculated: bool
+) -> AsyncGenerator[Event, None]:
     yield {
         "type": "accepted",
         "model": engine.info.model,
@@ -71,6 +76,7 @@ async def _events(engine: Engine, stream: Stream, begins_thinking: bool) -> Asyn
         "bandwidth_limit": bandwidth_limit(engine),
         "prompt_tokens": stream.prompt_tokens,
         "begins_thinking": begins_thinking,
+        "speculated": speculated,
     }
 
     deltas = stream.every(FRAME_SECONDS)
@@ -81,13 +87,15 @@ async def _events(engine: Engine, stream: Stream, begins_thinking: bool) -> Asyn
     finally:
         first.cancel()
 
-    yield _tokens(engine, first.result())
+    yield _tokens(engine, first.result(), speculated)
     async for delta in deltas:
-        yield _tokens(engine, delta)
+        yield _tokens(engine, delta, speculated)
 
 
-def _tokens(engine: Engine, delta: Delta) -> Event:
+def _tokens(engine: Engine, delta: Delta, speculated: bool) -> Event:
     event: Event = {"type": "tokens", **vars(Chunk.of(engine, delta))}
+    if speculated:
+        event["drafted"] = list(map(int, delta.drafted))
     if result := delta.result:
         full = result.prompt_tokens + len(result.token_ids) >= engine.info.context
         event["result"] = {
@@ -96,5 +104,7 @@ def _tokens(engine: Engine, delta: Delta) -> Event:
             "first_token_ms": result.first_token_ms,
             "tokens_per_second": result.tokens_per_second,
             "bandwidth_share": result.bandwidth_share,
+            "accepted_prediction_tokens": result.accepted_prediction_tokens,
+            "rejected_prediction_tokens": result.rejected_prediction_tokens,
         }
     return event

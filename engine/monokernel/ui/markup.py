@@ -76,6 +76,7 @@ def _frame(code: Token, body: str) -> str:
     label = escape(_language(code)[:24] or "text")
     return (
         f'<div class="code"><div class="code-bar"><span>{label}</span>'
+        f'<button type="button" class="edit-code">Edit code</button>'
         f'<button type="button" class="copy" aria-label="Copy code">Copy</button></div>'
         f'<pre tabindex="0"><code>{body}</code></pre></div>'
     )

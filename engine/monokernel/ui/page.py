@@ -13,7 +13,7 @@ from .theme import theme
 
 _FILES = "playground/files"
 _MAIN = f"(await import(new URL('{_FILES}/js/main.js', document.baseURI)))"
-_STYLES = ("base", "layout", "chat", "markdown", "speed", "race", "profile")
+_STYLES = ("base", "layout", "chat", "edits", "markdown", "speed", "race", "profile")
 
 
 def add_page(app: FastAPI) -> None:
@@ -78,6 +78,7 @@ def _chat() -> dict[str, gr.Textbox | gr.Slider | gr.Checkbox]:
             gr.Button("Import", size="sm", elem_id="import")
         _view("conversation")
         with gr.Row(elem_id="composer"):
+            gr.Button("Paste code", size="md", elem_id="add-code")
             gr.Textbox(
                 label="Message",
                 show_label=False,
@@ -90,7 +91,7 @@ def _chat() -> dict[str, gr.Textbox | gr.Slider | gr.Checkbox]:
             gr.Button("Stop", size="md", elem_id="stop")
         with gr.Column(elem_id="side"):
             _view("speed")
-            with gr.Accordion("System prompt and sampling", open=False, elem_id="settings"):
+            with gr.Accordion("Settings", open=False, elem_id="settings"):
                 return _settings()
 
 
@@ -99,6 +100,7 @@ def _settings() -> dict[str, gr.Textbox | gr.Slider | gr.Checkbox]:
         return gr.Slider(low, high, value, step=step, label=label, buttons=[], interactive=True)
 
     controls: dict[str, gr.Textbox | gr.Slider | gr.Checkbox] = {
+        "speculate": gr.Checkbox(True, label="Speculate", interactive=True, elem_id="speculate"),
         "system": gr.Textbox(label="System prompt", placeholder="The model's own", lines=2, max_lines=8),
         "thinking": gr.Checkbox(True, label="Think before answering", elem_id="thinking"),
         "max_tokens": slider("Max tokens", 1, 8192, 2048, 1),

@@ -25,7 +25,8 @@ class RaceBody(BaseModel):
 
 
 def lineup(track: Track) -> Event:
-    return {"lanes": [{"name": lane.name, "backend": lane.backend} for lane in track.lanes], "absent": track.absent}
+    lanes = [{"name": lane.name, "speculation": lane.speculation, "batch": lane.batch} for lane in track.lanes]
+    return {"lanes": lanes, "absent": track.absent}
 
 
 def outcome(race: Race) -> Event:

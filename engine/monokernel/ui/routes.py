@@ -12,6 +12,7 @@ from fastapi.responses import JSONResponse, Response
 from pydantic import BaseModel, ValidationError
 
 from ..errors import BusyError, MonokernelError, RequestError
+from ..info import Info
 from ..race.results import Race
 from ..race.timeline import bandwidth_limit
 from ..race.track import Track
@@ -92,10 +93,21 @@ def _describe(engine: Engine) -> Event:
         "weights": info.weights,
         "context": info.context,
         "note": info.note,
+        "speculation": info.speculation,
+        "why_no_speculation": None if info.speculation else _why_no_speculation(info),
+        "max_batch": info.max_batch,
         "defaults": asdict(info.defaults),
         "bandwidth_limit": bandwidth_limit(engine),
         "can_think": "enable_thinking" in (engine.chat_template or ""),
     }
+
+
+def _why_no_speculation(info: Info) -> str:
+    if info.backend in ("compiled", "transformers"):
+        return f"The {info.backend} backend does not speculate."
+    if info.note and "speculation" in info.note.lower():
+        return info.note
+    return "The server was started with speculation off."
 
 
 async def _respond(request: Request, shape: type[Body], handle: Callable[[Body], Awaitable[Response]]) -> Response:

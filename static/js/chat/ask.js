@@ -5,7 +5,7 @@ import * as format from "../format.js";
 import { stream } from "../server.js";
 import { isLoading, loaded } from "../status.js";
 import { extend } from "../timeline.js";
-import { messages } from "./conversation.js";
+import { request } from "./conversation.js";
 import * as settings from "./settings.js";
 
 /** Resolves when the answer is complete. Whatever it throws, `view.turn` holds all that came. */
@@ -25,14 +25,16 @@ export async function ask(earlier, view, speed, signal) {
   const handle = ({ type, result, ...event }) => {
     if (type === "accepted") Object.assign(turn, event);
     if (type === "reading") view.showState(`Reading ${format.count(turn.prompt_tokens, "token")}`);
-    if (type === "queued") view.showState(`Queued: the engine is busy, and has ${event.waiting} waiting`);
+    if (type === "queued") {
+      view.showState(`Queued: the engine is busy, with ${format.count(event.waiting, "request")} in line`);
+    }
     if (type !== "tokens") return false;
     extend(turn, event);
     paint();
     return result && Object.assign(turn, result);
   };
   try {
-    await stream("chat", { messages: messages(earlier, turn), ...turn.options }, signal, handle);
+    await stream("chat", request(earlier, turn), signal, handle);
   } finally {
     live = false;
   }

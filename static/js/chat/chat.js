@@ -1,11 +1,15 @@
 // The chat's controls. Nothing here loses a prompt or a turn: a failure puts both back, and a removal can be undone.
 
-import { $, button, download, notify, onClick, onEnter, setField, setText } from "../dom.js";
+import { $, button, download, notify, onClick, onEnter, setText } from "../dom.js";
+import { codeBlock } from "../markdown.js";
+import { GONE } from "../server.js";
 import { engine, onReady, poll } from "../status.js";
+import { pace } from "../steps.js";
 import { keep, recall } from "../storage.js";
-import { emptyTimeline, meanRate, play, rewind } from "../timeline.js";
+import { emptyTimeline, play, rewind } from "../timeline.js";
 import { ask } from "./ask.js";
-import { fromDocument, messages, toDocument } from "./conversation.js";
+import { Composer } from "./composer.js";
+import { fromDocument, messageOf, request, toDocument } from "./conversation.js";
 import * as settings from "./settings.js";
 import { showSnippets } from "./snippets.js";
 import { SpeedPanel } from "./speed.js";
@@ -16,25 +20,25 @@ import { TurnView } from "./turn.js";
 const READABLE_RATE = 60;
 const SLOWDOWNS = [2, 5, 10, 20, 50, 100, 200, 500];
 
-let thread, speed, field;
+let thread, speed, composer;
 let running = null; // The answer in progress: { stopper, view, previous, ended }.
 let endReplay = () => {};
 
 const actions = {
-  resend: (view, prompt) => send(prompt, view),
+  resend: (view, message) => send(message, view),
   replay,
-  snippets: (view) =>
-    showSnippets(engine?.model ?? "monokernel", messages(thread.before(view), view.turn), view.turn.options),
+  snippets: (view) => showSnippets(engine?.model ?? "monokernel", request(thread.before(view), view.turn)),
 };
 
 const tell = (message, options) => notify($("#notice"), message, options);
 
 export function startChat() {
-  [thread, speed, field] = [new Thread(actions), new SpeedPanel(), $("#prompt textarea")];
+  [thread, speed, composer] = [new Thread(actions), new SpeedPanel(), new Composer(tell)];
   settings.startSettings();
-  onEnter(field, sendTyped);
+  onEnter(composer.field, sendTyped);
   onClick("#send", sendTyped);
   onClick("#stop", () => running?.stopper.abort());
+  onClick("#conversation", ({ target }) => target.matches(".edit-code") && editCode(codeBlock(target)));
   onClick("#new-chat", newChat);
   onClick("#export", exportFile);
   onClick("#import", () => $("#import-file").click());
@@ -47,46 +51,47 @@ export function startChat() {
   window.addEventListener("pagehide", save);
   const suggest = () => showSuggestions(send).catch(() => {}); // The header reports a server that has gone.
   onReady(suggest);
+  onReady(() => $("#notice").textContent === GONE && tell(null));
   suggest();
 
-  if (!field.value) setField(field, recall("sessionStorage", "draft") ?? "");
+  if (!composer.field.value) composer.message = { prompt: "", ...recall("sessionStorage", "draft") };
   try {
     thread.restore();
   } catch (error) {
     tell(`The saved conversation can't be restored: ${error.message}.`);
   }
   speed.show(thread.turns.at(-1));
-  focusField();
+  composer.focus();
 }
 
-// Not on a touch screen, where its keyboard would cover the answer.
-function focusField() {
-  if (!matchMedia("(pointer: coarse)").matches) field.focus({ preventScroll: true });
-}
+const editCode = ({ code, language }) => composer.attach({ code: code.trimEnd(), language });
 
 function save() {
   const unanswered = running && !running.view.turn.times.length;
-  keep("sessionStorage", "draft", unanswered ? withDraft(running.view.turn.prompt) : field.value);
+  keep("sessionStorage", "draft", unanswered ? composer.merged(running.view.turn) : composer.message);
   if (thread.save(unanswered ? running.previous : thread.views)) return;
   tell("The browser can't store this conversation, so a reload would lose it. Export it to keep it.");
 }
 
-const withDraft = (prompt) => [prompt, field.value].filter(Boolean).join("\n\n");
-
 function sendTyped() {
-  const prompt = field.value;
-  if (running || !prompt.trim()) return;
-  send(prompt);
-  setField(field, "");
+  const { message } = composer;
+  if (running) return;
+  if (message.prompt.trim()) {
+    send(message);
+    composer.message = { prompt: "" };
+  } else if (message.code) {
+    tell("Say what to change in the code.", { kind: "info" });
+    composer.focus();
+  }
 }
 
 /** Asks after the last turn, or in place of the turn `replaced` and those that follow it. */
-function send(prompt, replaced = null) {
+function send(message, replaced = null) {
   if (running) return false;
   endReplay();
   tell(null);
   const previous = thread.views;
-  const view = new TurnView({ prompt, ...emptyTimeline() }, actions);
+  const view = new TurnView({ ...message, ...emptyTimeline() }, actions);
   running = { stopper: new AbortController(), view, previous };
   running.ended = answer(running, replaced);
   return true;
@@ -109,8 +114,10 @@ async function answer({ stopper, view, previous }, replaced) {
   if (error && !turn.times.length) {
     thread.show(previous);
     speed.show(thread.turns.at(-1));
-    if (!replaced) setField(field, withDraft(turn.prompt));
-    else if (turn.prompt !== replaced.turn.prompt) replaced.edit(turn.prompt);
+    if (!replaced) composer.message = composer.merged(turn);
+    else if (turn.prompt !== replaced.turn.prompt || turn.code !== replaced.turn.code) {
+      replaced.question.edit(messageOf(turn));
+    }
     if (stopped) tell("Stopped before the answer began.", { kind: "info" });
     else if (!error.contextFull) tell(error.message);
     else tell(`The context is full. ${error.message}`, { extra: previous.length && button("New chat", newChat) });
@@ -133,27 +140,28 @@ function setBusy(busy) {
   $("#conversation").ariaBusy = busy;
   // Send and Stop take each other's place, and a control that goes away would drop the keyboard's focus.
   if (focused === $("#send") || focused === $("#stop")) $(busy ? "#stop" : "#send").focus();
-  else if (busy && focused === document.body) focusField();
+  else if (busy && focused === document.body) composer.focus();
 }
 
 function replay(view) {
   endReplay();
   if (running) return;
   const { turn } = view;
-  const slowdown = SLOWDOWNS.find((factor) => meanRate(turn.times) / factor <= READABLE_RATE) ?? SLOWDOWNS.at(-1);
+  const { tokensPerSecond } = pace(turn);
+  const slowdown = SLOWDOWNS.find((factor) => tokensPerSecond / factor <= READABLE_RATE) ?? SLOWDOWNS.at(-1);
   const at = rewind(turn);
   thread.follow(false);
   view.showReplaying(true);
-  view.showText("");
+  view.showText({ text: "", count: 0 });
   endReplay = play({
     start: turn.times[0],
     end: turn.times.at(-1),
     slowdown,
     onTick(seconds) {
-      const { text, count } = at(seconds);
-      view.showText(text);
+      const moment = at(seconds);
+      view.showText(moment);
       view.reveal();
-      speed.show(turn, `Replay, ${slowdown}× slower`, count);
+      speed.show(turn, `Replay, ${slowdown}× slower`, moment.count);
     },
     onEnd() {
       tell(null);
@@ -190,7 +198,7 @@ async function replaceAll(turns, system, message) {
   const [previous, previousSystem] = [thread.views, settings.systemPrompt()];
   swap(thread.finished(turns), system);
   if (previous.length) offerUndo(message, previous, previousSystem);
-  focusField();
+  composer.focus();
 }
 
 const newChat = () => replaceAll([], settings.systemPrompt(), "Started a new chat.");

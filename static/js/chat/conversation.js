@@ -1,10 +1,10 @@
 // The conversation as data, and its stored form.
 //
-// A turn is { prompt, text, times, sizes, options, system, ... }: a timeline, with the request that made it and the
-// figures that the server gave.
+// A message is { prompt }, or { prompt, code, language } when it asks for a change to that code. A turn is a message
+// and a timeline, with the rest of the request (options, system) and the figures that the server gave.
 
 import { splitReasoning } from "../answer.js";
-import { meanRate } from "../timeline.js";
+import { pace, savesTime } from "../steps.js";
 
 const FORMAT = "monokernel-conversation";
 const VERSION = 1;
@@ -12,14 +12,19 @@ const VERSION = 1;
 const isText = (value) => typeof value === "string";
 const isCount = (value) => Number.isFinite(value) && value >= 0;
 const isSeries = (value) => Array.isArray(value) && value.every(isCount);
+const isFlag = (value) => typeof value === "boolean";
 const isObject = (value) => typeof value === "object" && value !== null && !Array.isArray(value);
-const isOption = ([name, value]) => /^[a-z_]+$/.test(name) && (Number.isFinite(value) || typeof value === "boolean");
+const isOption = ([name, value]) => /^[a-z_]+$/.test(name) && (Number.isFinite(value) || isFlag(value));
 
 const OPTIONAL = {
+  code: isText,
+  language: isText,
   times: isSeries,
   sizes: isSeries,
+  drafted: (value) => Array.isArray(value) && value.every((flag) => flag === 0 || flag === 1),
   options: (value) => isObject(value) && Object.entries(value).every(isOption),
-  begins_thinking: (value) => typeof value === "boolean",
+  begins_thinking: isFlag,
+  speculated: isFlag,
   system: isText,
   model: isText,
   backend: isText,
@@ -28,6 +33,8 @@ const OPTIONAL = {
   error: isText,
   prompt_tokens: isCount,
   cached_tokens: isCount,
+  accepted_prediction_tokens: isCount,
+  rejected_prediction_tokens: isCount,
   first_token_ms: isCount,
   tokens_per_second: isCount,
   bandwidth_share: isCount,
@@ -55,29 +62,49 @@ function checkedTurn(stored, index) {
     if (!isValid(value)) throw new Error(`turn ${index + 1} has no valid "${name}"`);
     turn[name] = value;
   }
-  if (turn.times.length !== turn.sizes.length) throw new Error(`turn ${index + 1} has unequal "times" and "sizes"`);
+  const uneven = ["sizes", "drafted"].find((name) => turn[name] && turn[name].length !== turn.times.length);
+  if (uneven) throw new Error(`turn ${index + 1} has unequal "times" and "${uneven}"`);
   return turn;
 }
 
-/** The messages that ask for `turn`'s answer. Earlier reasoning is left out, as thinking models expect. */
-export function messages(earlier, turn) {
-  return [
+export const messageOf = ({ prompt, code, language }) => (code ? { prompt, code, language } : { prompt });
+
+const trimmed = (code) => code.replace(/^\s*\n/, "").trimEnd();
+
+/** A message's code as Markdown, in a fence that nothing in it can close. */
+export function fenced({ code, language = "" }) {
+  const fence = "`".repeat((code.match(/`{3,}/g) ?? []).reduce((most, run) => Math.max(most, run.length + 1), 3));
+  return `${fence}${language.replace(/[\s`]/g, "")}\n${trimmed(code)}\n${fence}`;
+}
+
+function asked(message) {
+  return { role: "user", content: message.code ? `${message.prompt}\n\n${fenced(message)}` : message.prompt };
+}
+
+export const predicts = (turn) => Boolean(turn.code && turn.options?.speculate);
+
+/** The request for `turn`'s answer. Earlier reasoning is left out, as thinking models expect. */
+export function request(earlier, turn) {
+  const messages = [
     ...(turn.system?.trim() ? [{ role: "system", content: turn.system }] : []),
-    ...earlier.flatMap(({ prompt, text, begins_thinking: beginsThinking }) => [
-      { role: "user", content: prompt },
-      { role: "assistant", content: splitReasoning(text, beginsThinking).answer },
+    ...earlier.flatMap((past) => [
+      asked(past),
+      { role: "assistant", content: splitReasoning(past.text, past.begins_thinking).answer },
     ]),
-    { role: "user", content: turn.prompt },
+    asked(turn),
   ];
+  return { messages, ...turn.options, ...(predicts(turn) && { prediction: trimmed(turn.code) }) };
 }
 
 /** The server's figures where it gave them. An answer that is unfinished has only its timestamps. */
 export function figures(turn, count = turn.times.length) {
   const whole = count === turn.times.length;
-  const rate = (whole && turn.tokens_per_second) || meanRate(turn.times, count);
+  const { tokensPerStep, tokensPerSecond, stepsPerSecond } = pace(turn, count);
+  const reads = savesTime(turn.backend) ? stepsPerSecond : tokensPerSecond;
   return {
-    rate,
+    rate: (whole && turn.tokens_per_second) || tokensPerSecond,
     firstTokenMs: turn.first_token_ms ?? turn.times[0] * 1000,
-    share: (whole && turn.bandwidth_share) || (rate && turn.bandwidth_limit ? rate / turn.bandwidth_limit : null),
+    share: (whole && turn.bandwidth_share) || (reads && turn.bandwidth_limit ? reads / turn.bandwidth_limit : null),
+    tokensPerStep,
   };
 }

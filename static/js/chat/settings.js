@@ -1,7 +1,8 @@
-// The system prompt and sampling options. Only what the visitor changed is kept, so a new model brings its defaults.
+// A request's options. Only what the visitor changed is kept, so a new model brings its defaults.
 
-import { $ } from "../dom.js";
-import { onReady } from "../status.js";
+import { $, setText } from "../dom.js";
+import { engine, onReady, showFacts } from "../status.js";
+import { noSaving, savesTime } from "../steps.js";
 import { keep, recall } from "../storage.js";
 
 const VERSION = 1;
@@ -15,22 +16,42 @@ const SAMPLING = [
   "frequency_penalty",
 ];
 
-const defaults = { system: "", thinking: true, max_tokens: 2048, seed: "" };
+const defaults = { speculate: true, system: "", thinking: true, max_tokens: 2048, seed: "" };
 const stored = recall("localStorage", "settings");
 let changed = stored?.version === VERSION ? stored.changed : {};
 let canThink = false;
 let shown = false; // Until then the controls hold placeholders, not choices.
 
 const values = () => ({ ...defaults, ...changed });
-const show = () => $("#header").dispatchEvent(new Event("refresh", { bubbles: true }));
+const speculates = () => values().speculate && engine?.speculation !== false;
+
+function show() {
+  $("#header").dispatchEvent(new Event("refresh", { bubbles: true }));
+  showSpeculation();
+}
+
+function showSpeculation() {
+  if (engine) showFacts(speculates());
+  const hint = speculates() ? "Also sent as the prediction, for drafts." : "Speculation is off: no prediction is sent.";
+  setText($("#code-hint"), hint);
+}
+
+/** The switch, as an update to Gradio's checkbox. */
+function speculationControl() {
+  const { speculation = true, backend = "monokernel", why_no_speculation: reason } = engine ?? {};
+  const effect = savesTime(backend) ? "Checks several drafted tokens in one read of the weights." : noSaving(backend);
+  const info = speculation ? `${effect} The text is the same either way.` : reason;
+  return { __type__: "update", value: speculates(), interactive: speculation, info };
+}
 
 function change(next) {
   changed = Object.fromEntries(Object.entries(next).filter(([name, value]) => value !== defaults[name]));
   keep("localStorage", "settings", { version: VERSION, changed });
+  showSpeculation();
 }
 
 export function startSettings() {
-  onReady((engine) => {
+  onReady(() => {
     for (const name of SAMPLING) defaults[name] = engine.defaults[name];
     canThink = engine.can_think;
     $("#chat").classList.toggle("can-think", canThink);
@@ -45,12 +66,14 @@ export function startSettings() {
 
 export function toControls(names) {
   shown = true;
-  return names.map((name) => values()[name]);
+  return names.map((name) => (name === "speculate" ? speculationControl() : values()[name]));
 }
 
 export function fromControls(names, settings) {
   const entries = names.map((name, index) => [name, settings[index]]);
-  if (shown) change(Object.fromEntries(entries.filter(([, value]) => value !== null && value !== undefined)));
+  const chosen = Object.fromEntries(entries.filter(([, value]) => value !== null && value !== undefined));
+  if (!engine?.speculation) chosen.speculate = values().speculate; // A switch that is disabled shows no choice.
+  if (shown) change(chosen);
 }
 
 export const systemPrompt = () => values().system;
@@ -66,6 +89,7 @@ export function options() {
   if (!/^\d{0,15}$/.test(seed.trim())) throw new Error("The seed must be a whole number of up to 15 digits, or empty.");
   return {
     ...sampling,
+    speculate: speculates(),
     seed: seed.trim() ? Number(seed) : Math.floor(Math.random() * 2 ** 31),
     ...(canThink && { thinking }),
   };

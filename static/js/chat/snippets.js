@@ -4,10 +4,11 @@ import { $ } from "../dom.js";
 import { MarkdownView } from "../markdown.js";
 import { url } from "../server.js";
 
-const STANDARD = ["max_tokens", "temperature", "top_p", "presence_penalty", "frequency_penalty", "seed"];
+const STANDARD = ["max_tokens", "temperature", "top_p", "presence_penalty", "frequency_penalty", "seed", "prediction"];
 const KEY = "MONOKERNEL_API_KEY";
 
-export function showSnippets(model, messages, { thinking, ...options } = {}) {
+export function showSnippets(model, { messages, thinking, prediction, ...options }) {
+  if (prediction) options.prediction = { type: "content", content: prediction };
   if (thinking !== undefined) options.chat_template_kwargs = { enable_thinking: thinking };
   const base = url("../v1").href;
   const request = [base, model, messages, options];
@@ -16,7 +17,7 @@ export function showSnippets(model, messages, { thinking, ...options } = {}) {
   $("#snippets").showModal();
 }
 
-// Messages are quoted onto one line each, so nothing in them can close the fence.
+// Texts are quoted onto one line each, so nothing in them can close the fence.
 const fence = (language, code) => `\`\`\`${language}\n${code}\n\`\`\``;
 
 function curl(base, model, messages, options) {
@@ -47,7 +48,7 @@ function python(base, model, messages, options) {
     "    messages=[",
     ...messages.map((message) => `        ${inline(message)},`),
     "    ],",
-    ...entries.filter(([name]) => STANDARD.includes(name)).map(([name, value]) => `    ${name}=${value},`),
+    ...entries.filter(([name]) => STANDARD.includes(name)).map(([name, value]) => `    ${name}=${inline(value)},`),
     `    extra_body=${inline(extra, ["False", "True"])},`,
     "    stream=True,",
     ")",

@@ -4,7 +4,8 @@ import { Chart } from "../chart.js";
 import { $, fillList, setText } from "../dom.js";
 import * as format from "../format.js";
 import { engine, onReady } from "../status.js";
-import { emptyTimeline, meanRate, rates } from "../timeline.js";
+import { noSaving, savesTime } from "../steps.js";
+import { emptyTimeline, peakRate, rates } from "../timeline.js";
 import { figures } from "./conversation.js";
 
 export class SpeedPanel {
@@ -20,19 +21,31 @@ export class SpeedPanel {
   /** Shows the first `count` tokens of a turn. `mode` says what is going on, such as "Live". */
   show(turn = emptyTimeline(), mode = "", count = turn.times.length) {
     [this.#turn, this.#count] = [turn, count];
-    const { rate, firstTokenMs, share } = figures(turn, count);
+    const { rate, firstTokenMs, share, tokensPerStep } = figures(turn, count);
     setText($("#speed-mode"), mode);
     setText($("#speed-now strong"), format.rate(rate));
     fillList($("#speed-figures"), [
       ["First token", format.duration(firstTokenMs)],
       ["Tokens", count ? format.number(count) : "–"],
-      ["Bandwidth used", format.percent(share)],
+      ...(turn.speculated ? [["Tokens/step", format.perStep(tokensPerStep)]] : []),
+      ["Bandwidth", format.percent(share)],
     ]);
-    const caption = this.#limit()
-      ? "Each token reads all the weights once, so the card's memory bandwidth sets the limit."
-      : "This device's memory bandwidth is unknown, so no limit is drawn.";
-    setText($("#speed-caption"), engine ? caption : "");
+    setText($("#speed-caption"), engine ? this.#caption() : "");
     this.chart.refresh();
+  }
+
+  /** Whether a read of the weights may have given several tokens. */
+  #multiplied() {
+    return this.#turn.speculated && savesTime(this.#turn.backend);
+  }
+
+  #caption() {
+    const { speculated, backend } = this.#turn;
+    const aside = speculated && !savesTime(backend) ? ` ${noSaving(backend)}` : "";
+    if (!this.#limit()) return `This device's memory bandwidth is unknown, so no limit is drawn.${aside}`;
+    return this.#multiplied()
+      ? "Each step reads all the weights once. Drafts that prove right add tokens to it, so the rate may pass the limit."
+      : `Each token reads all the weights once, so the card's memory bandwidth sets the limit.${aside}`;
   }
 
   #limit() {
@@ -41,15 +54,15 @@ export class SpeedPanel {
 
   #figure() {
     const { times } = this.#turn;
-    const points = rates(times, this.#count);
+    const points = rates(this.#turn, this.#count);
     const value = this.#limit();
+    const name = this.#multiplied() ? "Limit at one token a step" : "Bandwidth limit";
     return {
       lines: points.x.length ? [{ ...points, colour: "accent", fill: true }] : [],
       seconds: times.at(-1) || 1,
-      // One burst must not flatten the rest of the line.
-      top: points.x.length ? Math.min(Math.max(...rates(times).y), 2 * meanRate(times)) : 100,
+      top: points.x.length ? peakRate(this.#turn) : 100,
       unit: "tokens/s",
-      limit: value && { value, label: `Bandwidth limit: ${format.number(value)} tokens/s` },
+      limit: value && { value, label: `${name}: ${format.number(value)}` },
     };
   }
 }

@@ -1,10 +1,12 @@
 // One prompt and its answer on the page.
 
 import { AnswerView, splitReasoning } from "../answer.js";
-import { button, copy, element, onEnter, setText } from "../dom.js";
+import { button, copy, element, setText } from "../dom.js";
 import * as format from "../format.js";
-import { MarkdownView } from "../markdown.js";
-import { figures } from "./conversation.js";
+import { savesTime } from "../steps.js";
+import { figures, messageOf, predicts } from "./conversation.js";
+import { DraftsView } from "./drafts.js";
+import { QuestionView } from "./question.js";
 
 const LONG_CHARACTERS = 4000;
 const ENDINGS = new Map([
@@ -14,31 +16,28 @@ const ENDINGS = new Map([
   ["context", "The context is full. Start a new chat, or edit an earlier message."],
 ]);
 
-/** A prompt is shown as typed, but for its fenced code. */
-function promptBody(prompt) {
-  const parts = prompt.split(/^(```[^`\n]*\n[^]*?\n```)[ \t]*$/m);
-  const shown = (part, index) =>
-    index % 2 ? new MarkdownView(part).node : element("p", {}, part.replace(/^\n+|\n+$/g, ""));
-  return parts.flatMap((part, index) => (part.trim() ? [shown(part, index)] : []));
-}
-
 export class TurnView {
   #actions;
   #answer = new AnswerView();
+  #drafts = null; // Stands in for #answer while the reader asks for it.
+  #moment = null; // How far a replay has come: { text, count }.
+  #body = element("div", {}, this.#answer.node);
   #state = element("p", { className: "state" });
   #footer = element("footer");
-  #question = element("div", { className: "question" });
-  node = element("article", { className: "turn" }, this.#question, this.#answer.node, this.#state, this.#footer);
 
-  /** `actions` has resend(view, prompt), which says whether it did, replay(view) and snippets(view). */
+  /** `actions` has resend(view, message), which says whether it did, replay(view) and snippets(view). */
   constructor(turn, actions) {
     this.turn = turn;
     this.#actions = actions;
-    this.#showQuestion();
+    this.question = new QuestionView(messageOf(turn), (message) => actions.resend(this, message));
+    this.node = element("article", { className: "turn" }, this.question.node, this.#body, this.#state, this.#footer);
   }
 
-  showText(text = this.turn.text) {
-    this.#answer.set(text, this.turn.begins_thinking);
+  showText(moment = null) {
+    const { turn } = this;
+    this.#moment = moment;
+    if (this.#drafts) this.#drafts.show(moment?.count ?? turn.times.length);
+    else this.#answer.set(moment?.text ?? turn.text, turn.begins_thinking);
   }
 
   showState(message, kind = "waiting") {
@@ -48,14 +47,14 @@ export class TurnView {
 
   showReplaying(replaying) {
     // Holding the height keeps the later turns where they are.
-    this.#answer.node.style.minHeight = replaying ? `${this.#answer.node.offsetHeight}px` : "";
+    this.#body.style.minHeight = replaying ? `${this.#body.offsetHeight}px` : "";
   }
 
   /** Scrolls the end of the text so far into view. */
   reveal() {
     const scroller = this.node.closest("#scroller");
     const { top, bottom } = scroller.getBoundingClientRect();
-    const end = this.#answer.node.lastElementChild.getBoundingClientRect().bottom;
+    const end = this.#body.firstChild.lastElementChild.getBoundingClientRect().bottom;
     if (end < top + 24) scroller.scrollTop += end - top - 120;
     else if (end > bottom - 24) scroller.scrollTop += end - bottom + 24;
   }
@@ -71,8 +70,9 @@ export class TurnView {
       "div",
       { className: "actions" },
       button("Copy", ({ target }) => copy(answer, target)),
-      button("Regenerate", () => this.#actions.resend(this, turn.prompt), "quiet idle-only"),
+      button("Regenerate", () => this.#actions.resend(this, messageOf(turn)), "quiet idle-only"),
       turn.times.length > 1 && button("Replay slowly", () => this.#actions.replay(this), "quiet idle-only"),
+      turn.drafted?.includes(1) && this.#draftsToggle(),
       button("Copy as code", () => this.#actions.snippets(this)),
     );
     this.#footer.replaceChildren(...(turn.times.length ? [this.#figures()] : []), actions);
@@ -80,10 +80,15 @@ export class TurnView {
 
   #figures() {
     const { turn } = this;
-    const { rate, firstTokenMs, share } = figures(turn);
+    const { rate, firstTokenMs, share, tokensPerStep } = figures(turn);
     const cached = turn.cached_tokens ? ` (${format.number(turn.cached_tokens)} cached)` : "";
+    const idle = savesTime(turn.backend) ? "" : " (no time saved on this backend)";
+    const { accepted_prediction_tokens: accepted, rejected_prediction_tokens: rejected } = turn;
+    const counted = predicts(turn) && accepted !== undefined; // An answer that was cut off has no counts.
     const items = [
       rate && `${format.rate(rate)} tokens/s`,
+      turn.speculated && `${format.perStep(tokensPerStep)} tokens/step${idle}`,
+      counted && `prediction: ${format.count(accepted, "token")} accepted, ${format.number(rejected)} rejected`,
       `first token ${format.duration(firstTokenMs)}`,
       `${format.count(turn.prompt_tokens, "token")} in${cached}, ${format.number(turn.times.length)} out`,
       share && `${format.percent(share)} of bandwidth`,
@@ -92,24 +97,14 @@ export class TurnView {
     return element("ul", { className: "figures" }, ...items.map((item) => item && element("li", {}, item)));
   }
 
-  #showQuestion() {
-    const edit = button("Edit", () => this.edit(), "quiet idle-only");
-    this.#question.replaceChildren(edit, element("div", { className: "bubble" }, ...promptBody(this.turn.prompt)));
-    return edit;
-  }
-
-  edit(text = this.turn.prompt) {
-    const rows = Math.min(text.split("\n").length + 1, 12);
-    const field = element("textarea", { value: text, rows, ariaLabel: "Edit your message" });
-    const resend = () => {
-      if (field.value.trim() && this.#actions.resend(this, field.value)) this.#showQuestion();
-    };
-    const cancel = () => this.#showQuestion().focus();
-    onEnter(field, resend);
-    field.addEventListener("keydown", ({ key }) => key === "Escape" && cancel());
-    const buttons = [button("Cancel", cancel), button("Resend", resend, "solid idle-only")];
-    const actions = element("div", { className: "actions" }, ...buttons);
-    this.#question.replaceChildren(element("div", { className: "editor" }, field, actions));
-    field.focus();
+  #draftsToggle() {
+    const toggle = button("Show drafts", () => {
+      this.#drafts = this.#drafts ? null : new DraftsView(this.turn);
+      toggle.ariaPressed = Boolean(this.#drafts);
+      this.#body.replaceChildren((this.#drafts ?? this.#answer).node);
+      this.showText(this.#moment);
+    });
+    toggle.ariaPressed = false;
+    return toggle;
   }
 }

@@ -4,7 +4,7 @@ import { Chart } from "../chart.js";
 import { $, setText } from "../dom.js";
 import * as format from "../format.js";
 import { play, rewind, sample } from "../timeline.js";
-import { LaneView } from "./lane.js";
+import { isPlain, LaneView } from "./lane.js";
 import { showStandings } from "./standings.js";
 
 export class Board {
@@ -15,7 +15,8 @@ export class Board {
 
   lineUp(entrants) {
     this.endReplay();
-    this.lanes = entrants.map((entrant, index) => new LaneView(entrant, index));
+    let hue = 0;
+    this.lanes = entrants.map((entrant, index) => new LaneView(entrant, index && isPlain(entrant) ? ++hue : hue));
     for (const lane of this.lanes) lane.showState("Waiting for its turn");
     $("#race-lanes").replaceChildren(...this.lanes.map((lane) => lane.node));
     showStandings(this.lanes);
@@ -65,9 +66,10 @@ export class Board {
   }
 
   #figure() {
-    const line = ({ name, colour, run, count }) => {
+    const line = ({ name, colour, dash, run, count }) => {
       const indices = sample(count);
-      return { name, colour, x: indices.map((index) => run.times[index]), y: indices.map((index) => index + 1) };
+      const [x, y] = [indices.map((index) => run.times[index]), indices.map((index) => index + 1)];
+      return { name, colour, dash, x, y };
     };
     return {
       lines: this.lanes.filter((lane) => lane.count).map(line),

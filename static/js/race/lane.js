@@ -3,9 +3,12 @@
 import { AnswerView } from "../answer.js";
 import { element, followEnd, setText } from "../dom.js";
 import * as format from "../format.js";
-import { emptyTimeline, meanRate } from "../timeline.js";
+import { pace } from "../steps.js";
+import { emptyTimeline } from "../timeline.js";
 
 const HUES = 6;
+
+export const isPlain = ({ speculation, batch }) => !speculation && !(batch > 1);
 
 export class LaneView {
   run = emptyTimeline();
@@ -14,9 +17,12 @@ export class LaneView {
   #rate = element("strong");
   #state = element("p", { className: "state" });
 
-  constructor({ name }, index) {
+  /** An engine's lanes share a `hue`, and differ in their line's dashes. */
+  constructor(entrant, hue) {
+    const { name } = entrant;
     this.name = name;
-    this.colour = `lane-${index % HUES}`;
+    this.colour = `lane-${hue % HUES}`;
+    this.dash = isPlain(entrant) ? "solid" : entrant.speculation ? "dash" : "dot";
     const body = element("div", { className: "lane-text", tabIndex: 0 }, this.#answer.node);
     const header = element("header", {}, element("h2", {}, this.swatch(), name), this.#rate);
     this.node = element("section", { className: "lane card", ariaLabel: name }, header, this.#state, body);
@@ -24,8 +30,8 @@ export class LaneView {
   }
 
   swatch() {
-    const swatch = element("span", { className: "swatch" });
-    swatch.style.background = `var(--${this.colour})`;
+    const swatch = element("span", { className: `swatch ${this.dash}` });
+    swatch.style.color = `var(--${this.colour})`;
     return swatch;
   }
 
@@ -41,7 +47,7 @@ export class LaneView {
   show({ text, count } = { text: this.run.text, count: this.run.times.length }) {
     this.count = count;
     this.#answer.set(text);
-    const rate = (count === this.run.times.length && this.run.tokens_per_second) || meanRate(this.run.times, count);
+    const rate = (count === this.run.times.length && this.run.tokens_per_second) || pace(this.run, count).tokensPerSecond;
     setText(this.#rate, rate ? `${format.rate(rate)} tokens/s` : "");
   }
 

@@ -1,0 +1,77 @@
+"""Which lanes race. A scripted backend stands in for the kernel."""
+
+from contextlib import closing
+from dataclasses import replace
+
+import pytest
+
+from monokernel import Engine
+from monokernel.race.abort import Abort
+from monokernel.race.track import Track
+from tests.support.scripted import SPEC, ScriptedBackend, toy_codec
+
+
+def engine(backend, weights, stored=None, *, speculate=False, max_batch=1, note=None):
+    """Each answer says how it was made."""
+    scripted = ScriptedBackend(lambda job: f"{weights} {job.speculate}", speculate=speculate, max_batch=max_batch)
+    scripted.name = backend
+    spec = replace(SPEC, layer_format=weights)
+    return Engine(scripted, toy_codec(), spec, model="m", stored_format=stored, note=note)
+
+
+@pytest.fixture
+def race(monkeypatch):
+    """Returns the race, the options of each engine that it loaded, and its events."""
+
+    def run(served, **forced):
+        loads, events = [], []
+
+        def load(model, backend, weights, speculate, max_batch, **options):
+            loads.append((weights, speculate, max_batch))
+            return engine(backend, weights, **{"speculate": speculate, **forced})
+
+        monkeypatch.setattr("monokernel.race.lineup.find_spec", lambda name: None)
+        monkeypatch.setattr(Engine, "load", load)
+        with served, closing(Track(served, None)) as track:
+            return track.race(track.request("Hi", 40), events.append, Abort()), loads, events
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("backend", "served", "stored", "lanes"),
+    [
+        ("monokernel", None, None, {"monokernel": None, "monokernel fp8": "fp8", "monokernel int4": "int4"}),
+        ("monokernel", "int4", None, {"monokernel int4": "int4", "monokernel": None, "monokernel fp8": "fp8"}),
+        ("monokernel", "int4", "int4", {"monokernel int4": "int4"}),
+        ("pytorch", "fp8", None, {"PyTorch eager fp8": "fp8"}),
+    ],
+)
+def test_the_kernel_races_each_format_under_its_name(race, backend, served, stored, lanes):
+    result, _, _ = race(engine(backend, served, stored))
+    assert [(run.name, run.text) for run in result.lanes] == [(name, f"{lanes[name]} False") for name in lanes]
+    assert result.weights == (stored or "bfloat16")
+
+
+def test_one_format_also_races_with_speculation_on_the_same_copy(race):
+    result, loads, _ = race(engine("monokernel", None, speculate=True, max_batch=4))
+    assert [(run.name, run.text, run.weights, run.speculation, run.batch) for run in result.lanes] == [
+        ("monokernel", "None False", "bfloat16", False, 1),
+        ("monokernel + speculation", "None True", "bfloat16", True, 1),
+        ("monokernel in a batch of 4", "None False", "bfloat16", False, 4),
+        ("monokernel fp8", "fp8 False", "fp8", False, 1),
+        ("monokernel fp8 + speculation", "fp8 True", "fp8", True, 1),
+        ("monokernel int4", "int4 False", "int4", False, 1),
+    ]
+    assert loads == [("fp8", True, 1), ("int4", False, 1)]
+
+
+def test_a_quantised_engine_is_its_own_stacked_lane(race):
+    result, _, _ = race(engine("monokernel", "int4", speculate=True))
+    assert [run.name for run in result.lanes if run.speculation] == ["monokernel int4 + speculation"]
+
+
+def test_a_copy_that_cannot_speculate_fails_that_lane_rather_than_run_it_plain(race):
+    result, _, events = race(engine("monokernel", None, speculate=True), speculate=False, note="No room.")
+    assert [event["message"] for event in events if event["type"] == "failed"] == ["No room."]
+    assert [run.name for run in result.lanes if run.weights == "fp8"] == ["monokernel fp8"]

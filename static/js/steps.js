@@ -9,7 +9,7 @@ export function stepEnds({ times, drafted }, count = times.length) {
   return ends;
 }
 
-/** Means over the whole steps among the first `count` tokens. A step's tokens come at once, so only its end is timed. */
+/** Means over the whole steps among the first `count` tokens. A step's tokens come at once, so its end is timed. */
 export function pace(timeline, count) {
   const ends = stepEnds(timeline, count);
   const [first, last] = [ends[0], ends.at(-1)];

@@ -36,7 +36,7 @@ export function rates(timeline, count) {
   return points;
 }
 
-/** The highest rate worth charting. Drafts may lift it, but one burst of steps must not flatten the rest of the line. */
+/** The highest rate worth charting. Drafts may lift it, but one burst of steps must not flatten the line. */
 export function peakRate(timeline) {
   const { y, tokensPerStep } = rates(timeline, Infinity);
   return Math.min(Math.max(...y), 2 * pace(timeline).stepsPerSecond * Math.max(...tokensPerStep));

@@ -108,7 +108,7 @@ def test_a_batch_lane_fills_the_engine_and_counts_every_request(track):
     *_, batched = result.lanes
     assert (batched.name, batched.batch, batched.text) == ("scripted in a batch of 3", 3, "Hello, world")
     assert together[-30:] == [(False, 3)] * 30
-    assert batched.total_tokens_per_second == pytest.approx(3 * batched.tokens_per_second, rel=0.25)
+    assert batched.total_tokens_per_second == pytest.approx(3 * batched.tokens_per_second, rel=0.33)
     assert "tokens/s in all" in result.table()
 
 

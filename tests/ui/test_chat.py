@@ -179,7 +179,7 @@ def test_the_copied_code_repeats_the_request(scripted):
         environment = os.environ | {"no_proxy": "127.0.0.1"}
         assert "Done." in subprocess.run(command, capture_output=True, text=True, check=True, env=environment).stdout
     original, *repeats = [(job.prompt, job.sampling, job.max_tokens, job.prediction) for job in backend.jobs[1:]]
-    assert original[-1] == list(awkward.encode())
+    assert original[-1] == list(f"````\n{awkward}\n````".encode())
     assert repeats == [original, original]
 
 

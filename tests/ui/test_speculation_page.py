@@ -104,9 +104,9 @@ def test_code_from_a_suggestion_or_an_answer_is_the_prediction(scripted):
     tab, backend = scripted("```js\nlet a;\n```")
     tab.button("Check the input").click()
     tab.wait_answered(1)
-    assert bytes(backend.jobs[0].prediction) == b"def divide(a, b):\n    return a / b"
+    assert bytes(backend.jobs[0].prediction) == b"```python\ndef divide(a, b):\n    return a / b\n```"
 
-    backend.script = "let b;"
+    backend.script = "```js\nlet b;\n```"
     tab.button("Edit code").click()
     expect(tab.code).to_have_value("let a;")
     tab.prompt.press("Enter")
@@ -117,17 +117,17 @@ def test_code_from_a_suggestion_or_an_answer_is_the_prediction(scripted):
     assert "```python\ndef divide" in prompt_of(backend.jobs[1])
 
     exported = tab.download("Export")
-    assert json.loads(exported)["turns"][1]["drafted"] == [1, 1, 1, 1, 0, 1, 0]
+    assert json.loads(exported)["turns"][1]["drafted"] == [1] * 10 + [0] + [1] * 5 + [0]
     tab.button("New chat").click()
     tab.import_file(exported)
-    expect(tab.figures.last).to_contain_text("prediction: 5 tokens accepted, 1 rejected")
+    expect(tab.figures.last).to_contain_text("prediction: 15 tokens accepted, 1 rejected")
     tab.button("Regenerate").last.click()
     tab.wait_answered(2)
     tab.button("Edit").last.click()
     tab.page.get_by_label("Edit its code").fill("let b;")
     tab.button("Resend").click()
-    expect(tab.figures.last).to_contain_text("6 tokens accepted, 0 rejected")
-    assert [bytes(job.prediction) for job in backend.jobs[1:]] == [b"let a;", b"let a;", b"let b;"]
+    expect(tab.figures.last).to_contain_text("16 tokens accepted, 0 rejected")
+    assert [bytes(job.prediction).split()[2] for job in backend.jobs[1:]] == [b"a;", b"a;", b"b;"]
 
 
 def test_pasted_code_is_never_lost(scripted):

@@ -69,12 +69,11 @@ function checkedTurn(stored, index) {
 
 export const messageOf = ({ prompt, code, language }) => (code ? { prompt, code, language } : { prompt });
 
-const trimmed = (code) => code.replace(/^\s*\n/, "").trimEnd();
-
 /** A message's code as Markdown, in a fence that nothing in it can close. */
 export function fenced({ code, language = "" }) {
   const fence = "`".repeat((code.match(/`{3,}/g) ?? []).reduce((most, run) => Math.max(most, run.length + 1), 3));
-  return `${fence}${language.replace(/[\s`]/g, "")}\n${trimmed(code)}\n${fence}`;
+  const body = code.replace(/^\s*\n/, "").trimEnd();
+  return `${fence}${language.replace(/[\s`]/g, "")}\n${body}\n${fence}`;
 }
 
 function asked(message) {
@@ -93,7 +92,8 @@ export function request(earlier, turn) {
     ]),
     asked(turn),
   ];
-  return { messages, ...turn.options, ...(predicts(turn) && { prediction: trimmed(turn.code) }) };
+  // With its fence, since an answer's code comes in one too.
+  return { messages, ...turn.options, ...(predicts(turn) && { prediction: fenced(turn) }) };
 }
 
 /** The server's figures where it gave them. An answer that is unfinished has only its timestamps. */

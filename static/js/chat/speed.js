@@ -44,7 +44,7 @@ export class SpeedPanel {
     const aside = speculated && !savesTime(backend) ? ` ${noSaving(backend)}` : "";
     if (!this.#limit()) return `This device's memory bandwidth is unknown, so no limit is drawn.${aside}`;
     return this.#multiplied()
-      ? "Each step reads all the weights once. Drafts that prove right add tokens to it, so the rate may pass the limit."
+      ? "Each step reads all the weights once. Accepted drafts add tokens to it, so the rate may pass the limit."
       : `Each token reads all the weights once, so the card's memory bandwidth sets the limit.${aside}`;
   }
 

@@ -47,7 +47,8 @@ export class LaneView {
   show({ text, count } = { text: this.run.text, count: this.run.times.length }) {
     this.count = count;
     this.#answer.set(text);
-    const rate = (count === this.run.times.length && this.run.tokens_per_second) || pace(this.run, count).tokensPerSecond;
+    const whole = count === this.run.times.length;
+    const rate = (whole && this.run.tokens_per_second) || pace(this.run, count).tokensPerSecond;
     setText(this.#rate, rate ? `${format.rate(rate)} tokens/s` : "");
   }
 

@@ -5,10 +5,11 @@ import os
 import random
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from statistics import median
 
 from monokernel import Engine, Request
-from monokernel.cuda.plan import Plan
+from monokernel.cuda.plan import Plan, widest
 from monokernel.cuda.runtime import CudaRuntime
 from monokernel.cuda.source import decode_program, repack_program
 from monokernel.shapes import SHAPES
@@ -19,14 +20,15 @@ def compile_seconds(spec):
     runtime = CudaRuntime()
     runtime._cupy.clear_memo()  # Leaves only the cache on disk, as a new process would find it.
     plan, start = Plan(spec, runtime.gpu), time.perf_counter()
-    for program in (decode_program, repack_program):
-        runtime.compile(program(plan))
+    runtime.compile(repack_program(plan))
+    with ThreadPoolExecutor() as pool:  # As the backend does.
+        list(pool.map(runtime.compile, [decode_program(plan), decode_program(widest(plan))]))
     return time.perf_counter() - start
 
 
 def cancel_ms(engine, prompt_tokens, seconds):
     """From `cancel()` to the last event, which comes once the backend has stopped."""
-    with engine.stream(Request([1] * prompt_tokens, prefix_cache=False)) as stream:
+    with engine.stream(Request([1] * prompt_tokens, temperature=1, prefix_cache=False)) as stream:
         time.sleep(seconds * (1 + random.random()))
         start = time.perf_counter()
         stream.cancel()

@@ -1,22 +1,44 @@
-"""Decodes many tokens with random cancels. Every answer must repeat its seed's first one, as far as it got."""
+"""Decodes many tokens with random cancels, drafts and neighbours.
+
+Every answer must repeat, as far as it got, the one that its seed gave alone and without speculation.
+"""
 
 import argparse
 import faulthandler
 import random
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from monokernel import Engine, Request
+from monokernel.choices import MOST_BATCH
 from monokernel.shapes import SHAPES
 from monokernel.weights import RandomWeights
 
 CONTEXT = 2600  # Answers cross every change in how attention is split.
+GROUPS = (1, 1, 1, 1, 2, 3, 5, MOST_BATCH)  # Requests sent at once.
 SAMPLING = [
     {"temperature": 1.0},
     {"temperature": 0.0, "frequency_penalty": 0.5},
     {"temperature": 1.0, "top_k": 40, "top_p": 0.9},
     {"temperature": 0.7, "min_p": 0.02, "repetition_penalty": 1.1},
 ]
+
+
+def ask(engine, request, whole, rng):
+    flawed = [token if rng.random() < 0.9 else 0 for token in whole]
+    request = replace(request, **rng.choice([{}, {"speculate": True}, {"speculate": True, "prediction": flawed}]))
+    left = rng.choice([0, rng.randrange(50), rng.randrange(2 * len(whole))])
+    with engine.stream(request) as stream:
+        if not left:
+            time.sleep(rng.random() / 500)
+            stream.cancel()
+        for delta in stream:
+            if (left := left - len(delta.token_ids)) <= 0:
+                stream.cancel()
+    if delta.result.token_ids != whole[: len(delta.result.token_ids)]:
+        raise SystemExit(f"An answer with seed {request.seed} differs from the first")
+    return delta.result
 
 
 def main():
@@ -27,35 +49,30 @@ def main():
     options = parser.parse_args()
     spec, rng = SHAPES[options.shape], random.Random(0)
     spec = replace(spec, layers=options.layers or spec.layers, windows=spec.windows[: options.layers])
-    engine = Engine._from_weights(RandomWeights(spec), name=options.shape, backend="monokernel", context=CONTEXT)
+    engine = Engine._from_weights(
+        RandomWeights(spec), name=options.shape, backend="monokernel", context=CONTEXT, max_batch=MOST_BATCH
+    )
     requests = [
-        Request(rng.choices(range(spec.vocab), k=length), seed=seed, prefix_cache=False, **sampling)
+        Request(rng.choices(range(spec.vocab), k=length), seed=seed, prefix_cache=False, speculate=False, **sampling)
         for seed, sampling in enumerate(SAMPLING)
         for length in (2, 700)
     ]
-    expected = [engine.generate(request).token_ids for request in requests]
+    cases = [(request, engine.generate(request).token_ids) for request in requests]
 
-    tokens = answers = cancelled = 0
+    tokens = steps = answers = cancelled = 0
     start = time.perf_counter()
-    while tokens < options.tokens:
-        faulthandler.dump_traceback_later(60, exit=True)  # A hang.
-        request, whole = rng.choice(list(zip(requests, expected, strict=True)))
-        left = rng.choice([0, rng.randrange(50), rng.randrange(2 * len(whole))])
-        with engine.stream(request) as stream:
-            if not left:
-                time.sleep(rng.random() / 500)
-                stream.cancel()
-            for delta in stream:
-                if (left := left - len(delta.token_ids)) <= 0:
-                    stream.cancel()
-        got = delta.result.token_ids
-        if got != whole[: len(got)]:
-            raise SystemExit(f"Answer {answers} differs from the first with seed {request.seed}")
-        tokens, answers, cancelled = tokens + len(got), answers + 1, cancelled + (len(got) < len(whole))
+    with ThreadPoolExecutor(MOST_BATCH) as pool:
+        while tokens < options.tokens:
+            faulthandler.dump_traceback_later(60, exit=True)  # A hang.
+            group = [(*rng.choice(cases), random.Random(rng.random())) for _ in range(rng.choice(GROUPS))]
+            for result in pool.map(lambda case: ask(engine, *case), group):
+                tokens, steps, answers = tokens + len(result.token_ids), steps + result.steps, answers + 1
+                cancelled += result.finish_reason == "cancelled"
     faulthandler.cancel_dump_traceback_later()
     print(
         f"{engine.info.backend} on {engine.info.device}, {options.shape} with {spec.layers} layers: {tokens:,} tokens "
-        f"in {answers:,} answers, {cancelled:,} of them cancelled, all repeatable; {time.perf_counter() - start:.0f} s"
+        f"({tokens - steps:,} drafted) in {answers:,} answers, {cancelled:,} of them cancelled, all repeatable; "
+        f"{time.perf_counter() - start:.0f} s"
     )
 
 

@@ -1,9 +1,10 @@
 """Times variants of the kernel side by side on one card, by the GPU's clock, with random weights.
 
-    python benchmarks/tune.py qwen2.5-coder-1.5b "" in_flight_kb=48 slot_bytes=8192,depth=3 traced=1 sms=66
+    python benchmarks/tune.py qwen2.5-coder-1.5b "" in_flight_kb=48 slot_bytes=8192,depth=3 traced=1 sms=66 nodes=4
 
 A variant sets fields of monokernel.cuda.tuning.Tuning, or of Gpu (to pose as a smaller card), or `traced`, which
-also prints the time of each stage. "" is the default.
+also prints the time of each stage, or `nodes`, which times the wide build with that many tokens a step. "" is the
+default. Variants with the same checksum round alike, as any number of nodes must.
 """
 
 import argparse
@@ -15,11 +16,13 @@ from dataclasses import replace
 import torch
 
 from monokernel.backend import Job
-from monokernel.cuda.decoder import Decoder, Steps
+from monokernel.cuda.decoder import Decoder
 from monokernel.cuda.packing import PackedModel
-from monokernel.cuda.plan import Plan
+from monokernel.cuda.plan import Plan, widest
 from monokernel.cuda.runtime import CudaRuntime
+from monokernel.cuda.sequence import Sequence
 from monokernel.cuda.source import decode_program
+from monokernel.drafting import MOST_WIDTH
 from monokernel.eager.model import cache_shape, rope_table
 from monokernel.quantise import quantise
 from monokernel.request import Sampling
@@ -31,15 +34,17 @@ def plan_for(spec, gpu, variant):
     call = ast.parse(f"variant({variant})", mode="eval").body
     settings = {keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords}
     card = {name: settings.pop(name) for name in vars(gpu) if name in settings}
-    traced = bool(settings.pop("traced", False))
-    return Plan(spec, replace(gpu, **card), settings, traced)
+    traced, nodes = bool(settings.pop("traced", False)), settings.pop("nodes", 0)
+    plan = Plan(spec, replace(gpu, **card), settings, traced)
+    return (widest(plan), nodes) if nodes else (plan, 1)
 
 
-def time_steps(decoder, job, steps):
-    """Microseconds a token, and a checksum of the tokens: equal between variants that round alike."""
-    records = [record for batch in decoder.run(job, steps) for record in batch]
-    checksum = zlib.crc32(str([token for token, _ in records]).encode())
-    return (records[-1][1] - records[0][1]) / (len(records) - 1) / 1e3, checksum
+def time_steps(decoder, cache, vocab, position, steps, nodes):
+    """Microseconds a step, and a checksum of the tokens chosen at the first `steps` positions."""
+    job = Job([index % vocab for index in range(position + steps * nodes)], 1, Sampling(), vocab)
+    records = decoder.run([Sequence(job, cache, position, vocab)], nodes)
+    checksum = zlib.crc32(str([record.token for record in records[:steps]]).encode())
+    return records[-nodes].seconds_since(records[0]) / (steps - 1) * 1e6, checksum
 
 
 def main():
@@ -56,21 +61,20 @@ def main():
     positions = [int(position) for position in options.positions.split(",")]
     plans = [plan_for(spec, runtime.gpu, variant) for variant in options.variants]
     with ThreadPoolExecutor() as pool:
-        list(pool.map(runtime.compile, map(decode_program, plans)))
+        list(pool.map(runtime.compile, {decode_program(plan) for plan, _ in plans}))
 
-    context, models = max(positions) + options.steps, {}
+    context, models = max(positions) + options.steps * MOST_WIDTH, {}
     rope = rope_table(spec, context, runtime.device)
     cache = torch.randn(cache_shape(spec, context), device=runtime.device, dtype=torch.bfloat16)
-    job = Job([1], options.steps, Sampling(), spec.vocab)
     print(f"{options.shape} in {options.weights or spec.dtype} on {runtime.gpu.name}")
-    print(f"Microseconds a token, and a checksum of the tokens, after {options.positions} positions")
-    for variant, plan in zip(options.variants, plans, strict=True):
+    print(f"Microseconds a step, and a checksum of the tokens, after {options.positions} positions")
+    for variant, (plan, nodes) in zip(options.variants, plans, strict=True):
         if plan.blocks not in models:
             models[plan.blocks] = PackedModel(weights, plan, runtime, lambda *_: None)
         decoder, cells, stages = Decoder(models[plan.blocks], plan, rope, runtime), [], []
         for position in positions:
-            steps = Steps([1], position, options.steps, cache.clone())
-            times, checksums = zip(*(time_steps(decoder, job, steps) for _ in range(3)), strict=True)
+            runs = (time_steps(decoder, cache.clone(), spec.vocab, position, options.steps, nodes) for _ in range(3))
+            times, checksums = zip(*runs, strict=True)
             cells.append(
                 f"{sorted(times)[1]:7.1f} " + (f"#{checksums[0] % 256:02x}" if len(set(checksums)) == 1 else "RACE")
             )

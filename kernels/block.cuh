@@ -3,33 +3,50 @@
 #include <ptx.cuh>
 
 #include "layout.cuh"
+#include "lineup.cuh"
 
 constexpr int kThreads = kWarps * 32;  // Without the feeder.
 constexpr int kRingBytes = kSlots * kSlotBytes;
 constexpr int kWidestInput = greater(kHidden, greater(kQDim, kIntermediate));
+constexpr int kInputPitch = kInputColumns + 32;  // Between nodes' inputs. Padded against bank conflicts.
+static_assert(kWidth == 1 || kInputColumns >= greater(kHidden, kQDim), "only activations come in windows");
+
+// The sampler's exchanges so far.
+struct Rounds {
+  u32 votes = 0;
+  u32 surveys = 0;
+};
 
 struct Shared {
   char ring[kRingBytes];
   // Stages use these in turn, with a barrier between one's last read and the next one's first write.
   union {
     // A product's input. A warp writes and reads only its own steps, so it needs no barrier of its own.
-    alignas(16) u16 x[kWidestInput];
+    alignas(16) u16 x[greater(kWidestInput, kWidth > 1 ? kWidth * kInputPitch : 0)];
     struct {
       alignas(16) u16 queries[kUnitHeads][kHeadDim + 32];         // Padded against bank conflicts,
       alignas(16) float mixed[kWarps][kUnitHeads][kHeadDim + 4];  // as is this.
       alignas(16) float peak[kUnitHeads][kWarps];
       alignas(16) float mass[kUnitHeads][kWarps];
+      alignas(16) u16 fresh[kWidth][2][kHeadDim];  // Keys and values that are not cached yet, by depth.
     } attention;
     struct {
       u16 x[kHidden];
       float logits[Head::kMostRows];
     } head;
   };
-  alignas(16) float partial[2][kWarps][kBatchRows];  // Two, so that a batch of rows costs one barrier.
-  alignas(16) float squares[kWarps];
-  float residual[Out::kMostRows];
+  union {  // Two sets, so that a batch of rows costs one barrier.
+    alignas(16) float partial[2][kWarps][kBatchRows];
+    alignas(16) float wide_partial[2][kWarps][kWidth][kWideBatchRows + 8];
+  };
+  alignas(16) float squares[kWidth][kWarps];
+  float residual[kWidth][Out::kMostRows];
+  Words<4> spreads[kWarps][kWidth];
+  Lineup lineup;
+  u32 matches[kWarps];
   Words<2> ballots[2][kWarps];
-  Words<2> choice;
+  u32 choice;
+  Rounds rounds;
   u64 full[kSlots];
   u64 empty[kSlots];
   u64 deadline_ns;
@@ -40,6 +57,8 @@ static_assert(sizeof(Shared) <= kSharedBytes, "the plan miscounts shared memory"
 DEVICE Shared& shared() { return view<Shared>(ptx::shared_memory()); }
 DEVICE int warp() { return static_cast<u32>(ptx::thread()) / 32; }
 DEVICE int lane() { return static_cast<u32>(ptx::thread()) % 32; }
+// For a value that all lanes read from memory and then branch on: see ptx::uniform_warp.
+DEVICE int agreed(int value) { return ptx::from_lane(value, 0); }
 DEVICE void sync_consumers() { ptx::sync_first<kThreads>(); }
 
 DEVICE float warp_sum(float x) {

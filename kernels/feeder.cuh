@@ -25,7 +25,7 @@ struct Chunks {
     if constexpr (kBulkCopies) {
       ptx::copy_bulk(to, address(chunk), bytes(chunk), full, policy);
     } else {
-    UNROLL_8 for (u32 i = lane() * 16; i < bytes(chunk); i += 32 * 16) {
+      UNROLL_8 for (u32 i = lane() * 16; i < bytes(chunk); i += 32 * 16) {
         ptx::copy_async(to + i, address(chunk) + i, policy);
       }
       ptx::arrive_after_copies(full);

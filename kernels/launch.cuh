@@ -2,31 +2,24 @@
 #pragma once
 #include "words.cuh"
 
-struct Mail;
+struct Habits;
 struct LayerVectors;
+struct Mail;
 
-struct Launch {
-  const char* streams;          // The packed matrices: see layout.cuh.
-  const LayerVectors* vectors;  // [layer]
-  const u16* final_norm;        // [hidden]
-  const u16* embedding;         // [vocab][hidden]
-  const float* rope;            // [position][pair][cos, sin]
-  const int* windows;           // [layer]; 0 attends to everything.
-  u16* cache;                   // [layer][keys, values][head][position][channel]
-  Mail* mail;                   // Zeroed before each launch.
-  const int* inputs;            // The tokens of the first `given` steps. Later steps take the one just chosen.
-  u32* seen;                    // [vocab]: kInPrompt, plus the times generated. Null without penalties.
-  float* logits;                // [step][vocab], or null.
-  Words<4>* trace;              // [block][stage] of the last step, in a traced build.
-  u64* records;                 // Host memory, [step]: nanoseconds << kTokenBits | token + 1.
-  u64* stop;                    // Host memory: the host sets it to end the launch.
-  u64* fault;                   // Host memory: the kernel sets it before it traps.
+// One request. `text` and `prediction` each follow kLongestMatch tokens that may be read.
+struct Sequence {
+  u16* cache;             // [layer][keys, values][head][position][channel]
+  int* text;              // [position]. The first block appends what is chosen.
+  const int* prediction;  // [predicted]
+  Habits* habits;         // Null without speculation.
+  u32* seen;              // [vocab]: kInPrompt, plus the times generated. Null without penalties.
+  float* logits;          // [position - first][vocab], or null.
+  u64* records;           // Host memory, [position - first]: see report().
   u64 seed;
-  u64 budget_ns;  // The launch ends with the first token after this long.
-  int context;
-  int position;  // Of the first step's token.
-  int steps;
-  int given;
+  int first;  // The launch takes the tokens at positions from here,
+  int end;    // up to here at most.
+  int known;  // Tokens in `text` at the start.
+  int predicted;
   int vocab;  // Ids from here up are never chosen.
   int top_k;
   float temperature;
@@ -36,4 +29,26 @@ struct Launch {
   float presence_penalty;
   float frequency_penalty;
   int eos[kMostEos];  // Unused entries are -1.
+};
+
+struct Launch {
+  const char* streams;          // The packed matrices: see layout.cuh.
+  const LayerVectors* vectors;  // [layer]
+  const u16* final_norm;        // [hidden]
+  const u16* embedding;         // [vocab][hidden]
+  const float* rope;            // [position][pair][cos, sin]
+  const int* windows;           // [layer]; 0 attends to everything.
+  Mail* mail;                   // Zeroed before each launch.
+  float* node_logits;           // [node][vocab]: too many for shared memory.
+  Words<4>* successors;         // [vocab]: see drafts/successors.cuh.
+  Words<4>* trace;              // [block][stage] of the last step, in a traced build.
+  u64* stop;                    // Host memory: the host sets it to end the launch.
+  u64* fault;                   // Host memory: the kernel sets it before it traps.
+  u64 budget_ns;                // The launch ends with the first step after this long.
+  int context;
+  int width;          // The most tokens in a step, up to kWidth.
+  int opening_price;  // What drafting at all must be expected to gain, in tokens times kCertain,
+  int draft_price;    // and each draft.
+  int count;          // The launch ends with the step that ends any of the sequences.
+  Sequence sequences[kMostWidth];
 };

@@ -10,7 +10,7 @@ struct Patience {
   DEVICE void spend(const Launch& launch, u32 fault) {
     ptx::relax();
     if (++polls < kMostPolls) return;
-    ptx::store_host(launch.fault, static_cast<u64>(ptx::block()) << 32 | fault);
+    ptx::store_host(launch.fault, static_cast<u64>(ptx::block_afresh()) << 32 | fault);
     ptx::fence_host();
     ptx::trap();
   }

@@ -23,15 +23,12 @@ DEVICE int thread() {
 DEVICE int uniform_warp() {
   return __shfl_sync(~0u, threadIdx.x / 32, 0);
 }
-DEVICE int block() {
-#if __CUDA_ARCH__ >= 900
-  return blockIdx.x;
-#else
-  u32 index;  // Volatile as in thread(): older cards keep less in uniform registers.
+DEVICE int block_afresh() {
+  u32 index;  // Volatile as in thread().
   asm volatile("mov.u32 %0, %%ctaid.x;" : "=r"(index));
   return index;
-#endif
 }
+DEVICE int block() { return kShortOfRegisters ? block_afresh() : blockIdx.x; }
 DEVICE void* shared_memory() { return dynamic_shared; }
 DEVICE u32 shared_address(const void* p) { return static_cast<u32>(__cvta_generic_to_shared(p)); }
 
@@ -122,6 +119,7 @@ DEVICE void mma_f16(Floats<4>& c, Words<4> a, Words<2> b) { MMA("f16"); }
 DEVICE float shuffle(float x, int lane) {
   return __shfl_sync(~0u, x, lane);
 }
+DEVICE int from_lane(int x, int lane) { return __shfl_sync(~0u, x, lane); }
 DEVICE float shuffle_xor(float x, int mask) { return __shfl_xor_sync(~0u, x, mask); }
 DEVICE u32 warp_max(u32 x) { return __reduce_max_sync(~0u, x); }
 DEVICE u32 warp_add(u32 x) { return __reduce_add_sync(~0u, x); }

@@ -32,7 +32,7 @@ DEVICE void repack_matrix(const Repack& job, char*& stream, u64& pieces) {
     char* at = stream + M::bytes_of(top) + step * Format::step_bytes(height);
     Format packed = {};
     if (!job.pack) packed.template load<M::kHalves>(GlobalMemory{at}, 0, height, lane);
-  UNROLL for (int half = 0; half < M::kHalves; half++) {
+    UNROLL for (int half = 0; half < M::kHalves; half++) {
       if (Format::row(lane, half) >= height) continue;
       const u64 piece =
           pieces + static_cast<u64>(M::stored_row(M::first(block) + top + Format::row(lane, half))) * M::kSteps + step;

@@ -5,14 +5,28 @@
 struct State {
   const Launch& launch;
   const int warp;  // Branch on this rather than on warp(): see ptx::uniform_warp.
-  int token;
-  int position;
+  int position;    // Of the step's only node, or of the one being sampled.
   RingReader ring;
   Trace trace;
-  u32 tag = 0;          // Of the mailboxes that every layer uses.
-  u32 split_tags = 0;   // Bit n: of the mailbox for n narrow splits. Bit 0: of the wide one.
-  u32 votes = 0;        // Rounds so far.
-  u32 surveys = 0;      // Likewise.
+  u32 tags = 0;         // Bit n: of node n's mailboxes that every layer uses.
+  u32 split_tags = 0;   // The first node's: see Spread.
   u32 partial_set = 0;  // Which of Shared::partial the next batch takes.
   u32 announcements = 0;
+  Rounds rounds;  // While sampling; otherwise they wait in shared memory, to spare registers.
 };
+
+// Stages are compiled for a Width of 1, and of kWidth for steps of two or more nodes. A node's arithmetic is the same
+// in both, operation for operation, so its logits don't depend on what shares its step.
+template <int Width>
+DEVICE int node_count() {
+  return Width == 1 ? 1 : agreed(shared().lineup.count);
+}
+template <int Width>
+DEVICE Node node_at(const State& state, int node) {
+  return Width == 1 ? Node{shared().lineup.nodes[0].token, state.position} : shared().lineup.nodes[node];
+}
+DEVICE u32 tag_of(u32 tags, int node) { return kWidth == 1 ? tags : tags >> node & 1; }
+template <int Width>
+DEVICE u32 flipped(u32 tags) {
+  return tags ^ ((1u << node_count<Width>()) - 1);
+}

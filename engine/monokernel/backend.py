@@ -3,11 +3,12 @@
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
 from threading import Event
-from typing import NamedTuple, Protocol
-
-from torch import Tensor
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from .request import Logprobs, Sampling
+
+if TYPE_CHECKING:  # The server imports this module, and answers before torch has loaded.
+    from torch import Tensor
 
 # Called with a stage's name, such as "Packing weights", and how many of its steps are done out of how many.
 Progress = Callable[[str, int, int], None]
@@ -68,7 +69,7 @@ class Backend(Protocol):
     def max_batch(self) -> int: ...
 
     @property
-    def successors(self) -> Tensor | None:
+    def successors(self) -> "Tensor | None":
         """What speculation has learnt of the model; zeros know nothing. None if the backend does not speculate."""
         ...
 

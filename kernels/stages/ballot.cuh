@@ -21,7 +21,7 @@ DEVICE void exchange(State& state, u32 (*mailbox)[2], u32 round, u32 word, u32 n
   UNROLL for (int i = 0; i < kMine; i++) {
     letters[i].expect(mailbox[0] + 2 * (i * 32 + lane()), tag, i * 32 + lane() < kBlocks);
   }
-  receive(state, tag, letters);
+  receive(state, letters);
   UNROLL for (int i = 0; i < kMine; i++) {
     if (i * 32 + lane() < kBlocks) take(letters[i].word(0) | (letters[i].word(1) >> 1 & 1), letters[i].word(1) >> 2);
   }

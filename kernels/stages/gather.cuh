@@ -2,92 +2,151 @@
 #pragma once
 #include "../mail.cuh"
 
-// How a warp's lanes cover its steps of a matrix's input, `Width` columns a lane at a time.
-template <class M, int Width>
-struct Cover {
-  static constexpr int kLanesPerStep = M::kStepColumns / Width;
-  static constexpr int kStepsPerLoad = 32 / kLanesPerStep;
-  static constexpr int kLoads = ceil_div(M::kSteps, kWarps* kStepsPerLoad);
+template <int Width>
+DEVICE u16* input_of(int node) {
+  return shared().x + (Width == 1 ? 0 : node * kInputPitch);
+}
 
-  static DEVICE int column(int load) {
-    const int step = (load * kStepsPerLoad + lane() / kLanesPerStep) * kWarps + warp();
-    return step * M::kStepColumns + lane() % kLanesPerStep * Width;
-  }
-  static DEVICE bool has(int load) { return load + 1 < kLoads || column(load) < M::kColumns; }
-};
-
-// What a gather returns. `settle` finishes its work, where the product can overlap that with its own, and gives
-// the factor that this warp's sums still need.
-struct Plain {
-  DEVICE float settle() const { return 1; }
-};
-struct Normed {
-  float squares;  // This lane's; in a narrow format, the warp's.
-
-  // A narrow format would overflow or underflow on a bare residual, so each warp scales its own steps.
-  DEVICE float scale() const {
-    return Half::kNarrowRange ? 16 * ptx::rsqrt(squares + 1e-20f) : 1;
-  }
-  DEVICE float settle() const {
-    shared().squares[warp()] = Half::kNarrowRange ? squares : warp_sum(squares);
-    return Half::kNarrowRange ? ptx::divide(1, scale()) : 1;
-  }
-};
-
-// The residual times a norm's weights: from `mailbox` or, if not `posted`, from the current token's embedding.
-// Dividing by the root mean square commutes with the product, so that waits for the sums: see inverse_rms.
+// The steps of a matrix that the warps take from the ring at a time.
 template <class M>
-DEVICE Normed gather_normed(State& state, const u32* mailbox, u32 tag, const u16* norm, bool posted = true) {
-  using Mine = Cover<M, 4>;
-  Words<2> weights[Mine::kLoads] = {};
-  UNROLL for (int i = 0; i < Mine::kLoads; i++) {
-    if (Mine::has(i)) weights[i] = ptx::load_early<2>(norm + Mine::column(i));
-  }
-  float values[Mine::kLoads][4];
-  if (posted) {
-    await_announcements(state);
-    Letter<4> letters[Mine::kLoads];
-    UNROLL for (int i = 0; i < Mine::kLoads; i++) letters[i].expect(mailbox + Mine::column(i), tag, Mine::has(i));
-    receive(state, tag, letters);
-    UNROLL for (int i = 0; i < Mine::kLoads; i++) {
-      UNROLL for (int j = 0; j < 4; j++) values[i][j] = letters[i].value(j);
-    }
-  } else {
-    const u16* row = state.launch.embedding + static_cast<u64>(state.token) * kHidden;
-    UNROLL for (int i = 0; i < Mine::kLoads; i++) {
-      const Words<2> pairs = Mine::has(i) ? view<Words<2>>(row + Mine::column(i)) : Words<2>{};
-      UNROLL for (int j = 0; j < 4; j++) values[i][j] = half_at(pairs, j);
-    }
-  }
+constexpr int kRoundSteps = kWarps * (M::kParts == 1 ? kDepth : kQuantisedDepth);
 
-  float squares = 0;
-  UNROLL for (auto& four : values) {
-    UNROLL for (float value : four) squares += value * value;
+// The steps of a matrix's input that Shared::x holds at once.
+template <class M, int Width>
+constexpr int kWindowSteps = Width == 1 || M::kColumns <= kInputColumns
+                                 ? M::kSteps
+                                 : kInputColumns / M::kStepColumns / kRoundSteps<M> * kRoundSteps<M>;
+
+// `Span` columns of one node's input, which one lane fetches.
+struct Piece {
+  int node;
+  int column;  // Within the window.
+  bool exists;
+};
+
+// How a warp's lanes cover its steps of a window, node after node.
+template <class M, int Span, int Width = 1>
+struct Cover {
+  static constexpr int kSteps = kWindowSteps<M, Width>;
+  static constexpr u32 kLanesPerStep = M::kStepColumns / Span;
+  static constexpr u32 kPiecesPerNode = ceil_div(kSteps, kWarps) * kLanesPerStep;
+
+  static DEVICE constexpr int loads(int nodes) { return ceil_div(nodes * kPiecesPerNode, 32); }
+  static DEVICE Piece piece(int load, int nodes = 1, int first_step = 0) {
+    const int node = Width == 1 ? 0 : (load * 32 + lane()) / kPiecesPerNode;
+    const u32 turn = load * (32 / kLanesPerStep) + lane() / kLanesPerStep - node * (kPiecesPerNode / kLanesPerStep);
+    const int step = turn * kWarps + warp();
+    const bool exists = Width == 1 ? load + 1 < loads(1) || step < kSteps
+                                   : node < nodes && step < kSteps && first_step + step < M::kSteps;
+    return {lesser(node, nodes - 1), static_cast<int>(step * M::kStepColumns + lane() % kLanesPerStep * Span), exists};
   }
-  const Normed normed = {Half::kNarrowRange ? warp_sum(squares) : squares};
-  UNROLL for (int i = 0; i < Mine::kLoads; i++) {
-    float x[4];
-    UNROLL for (int j = 0; j < 4; j++) x[j] = values[i][j] * normed.scale() * half_at(weights[i], j);
-    if (Mine::has(i)) view<Words<2>>(shared().x + Mine::column(i)) = {Half::pack(x[0], x[1]), Half::pack(x[2], x[3])};
+};
+
+// What a warp's sums must still be multiplied by: a lane's are those of node lane % 4, then of that + 4.
+using Factors = Floats<2>;
+
+// What a gather returns. `settle` finishes its work, where the product can overlap that with its own.
+struct Plain {
+  DEVICE Factors settle() const { return {1, 1}; }
+};
+
+// A narrow format would overflow or underflow on a bare residual, so each warp scales its own steps.
+DEVICE float range_scale(float squares) { return Half::kNarrowRange ? 16 * ptx::rsqrt(squares + 1e-20f) : 1; }
+
+template <int Width>
+struct Normed {
+  static constexpr bool kSumsLate = Width == 1 && !Half::kNarrowRange;
+  float squares;  // This lane's, where kSumsLate.
+
+  DEVICE Factors settle() const {
+    if (kSumsLate) shared().squares[0][warp()] = warp_sum(squares);
+    if (!Half::kNarrowRange) return {1, 1};
+    ptx::sync_warp();
+    const auto undo = [](int node) { return ptx::divide(1, range_scale(shared().squares[node % Width][warp()])); };
+    return {undo(lane() % 4), undo(lane() % 4 + 4)};
   }
-  return normed;
+};
+
+// The residual times a norm's weights: from each node's `mailbox` or, if not `posted`, from its token's embedding.
+// Dividing by the root mean square commutes with the product, so that waits for the sums: see inverse_rms.
+template <class M, int Width>
+DEVICE Normed<Width> gather_normed(State& state, Residual mailbox, u32 tags, const u16* norm, bool posted = true) {
+  using Mine = Cover<M, 4>;  // One node's, whatever the width, since it sets the order of the squares.
+  constexpr int kLoads = Mine::loads(1), kFit = kWideLetters / kLoads;
+  constexpr int kTogether = lesser(Width, kFit >= 8 ? 8 : kFit >= 4 ? 4 : kFit >= 2 ? 2 : 1);
+  Words<2> weights[kLoads] = {};
+  UNROLL for (int i = 0; i < kLoads; i++) {
+    if (Mine::piece(i).exists) weights[i] = ptx::load_early<2>(norm + Mine::piece(i).column);
+  }
+  if (posted) await_announcements(state);
+
+  const int nodes = node_count<Width>();
+  float squares[kTogether];
+  ROLLED for (int first = 0; first < nodes; first += kTogether) {
+    Letter<4> letters[kTogether * kLoads];
+    UNROLL for (int i = 0; i < kTogether * kLoads; i++) {
+      const int node = first + i / kLoads;
+      const Piece piece = Mine::piece(i % kLoads);
+      letters[i].expect(desk(state, node).residual[mailbox] + piece.column, tag_of(tags, node),
+                        piece.exists && node < nodes);
+    }
+    if (posted) {
+      receive(state, letters);
+    } else {
+      UNROLL for (int i = 0; i < kTogether * kLoads; i++) {
+        if (!letters[i].missing) continue;
+        const u64 token = node_at<Width>(state, first + i / kLoads).token;
+        const auto pairs = view<Words<2>>(state.launch.embedding + token * kHidden + Mine::piece(i % kLoads).column);
+        UNROLL for (int j = 0; j < 4; j++) letters[i].words.at[j] = ptx::bits(half_at(pairs, j));
+      }
+    }
+
+    UNROLL for (int n = 0; n < kTogether; n++) {
+      squares[n] = 0;
+      UNROLL for (int i = 0; i < 4 * kLoads; i++) {
+        const float value = letters[n * kLoads + i / 4].value(i % 4);
+        squares[n] = fmaf(value, value, squares[n]);
+      }
+      if (!Normed<Width>::kSumsLate) shared().squares[first + n][warp()] = squares[n] = warp_sum(squares[n]);
+    }
+    UNROLL for (int i = 0; i < kTogether * kLoads; i++) {
+      const Piece piece = Mine::piece(i % kLoads);
+      if (first + i / kLoads == nodes) break;
+      float x[4];
+      UNROLL for (int j = 0; j < 4; j++) {
+        x[j] = letters[i].value(j) * range_scale(squares[i / kLoads]) * half_at(weights[i % kLoads], j);
+      }
+      u16* to = input_of<Width>(first + i / kLoads) + piece.column;
+      if (piece.exists) view<Words<2>>(to) = {Half::pack(x[0], x[1]), Half::pack(x[2], x[3])};
+    }
+  }
+  return {squares[0]};
 }
 
 // Valid in the product's epilogue.
-DEVICE float inverse_rms() { return ptx::rsqrt(tree_sum<kWarps>(shared().squares) * (1.0f / kTrueHidden) + kRmsEps); }
+DEVICE float inverse_rms(int node) {
+  return ptx::rsqrt(fmaf(tree_sum<kWarps>(shared().squares[node]), 1.0f / kTrueHidden, kRmsEps));
+}
 
-DEVICE Plain gather_activations(State& state) {
-  using Mine = Cover<Down, 8>;
-  await_announcements(state);
-  Letter<4> letters[Mine::kLoads];
-  UNROLL for (int i = 0; i < Mine::kLoads; i++) {
-    letters[i].expect(inbox(state).activations + Mine::column(i) / 2, state.tag, Mine::has(i));
-  }
-  receive(state, state.tag, letters);
-  UNROLL for (int i = 0; i < Mine::kLoads; i++) {
-    const Letter<4>& got = letters[i];
-    if (Mine::has(i)) {
-      view<Words<4>>(shared().x + Mine::column(i)) = {got.word(0), got.word(1), got.word(2), got.word(3)};
+template <int Width>
+DEVICE Plain gather_activations(State& state, int first_step) {
+  using Mine = Cover<Down, 8, Width>;
+  constexpr int kTogether = Width == 1 ? Mine::loads(1) : lesser(kWideLetters, Mine::loads(Width));
+  const int nodes = node_count<Width>();
+  if (first_step == 0) await_announcements(state);
+  ROLLED for (int first = 0; first < Mine::loads(nodes); first += kTogether) {
+    Letter<4> letters[kTogether];
+    UNROLL for (int i = 0; i < kTogether; i++) {
+      const Piece piece = Mine::piece(first + i, nodes, first_step);
+      letters[i].expect(desk(state, piece.node).activations + (first_step * Down::kStepColumns + piece.column) / 2,
+                        tag_of(state.tags, piece.node), piece.exists);
+    }
+    receive(state, letters);
+    UNROLL for (int i = 0; i < kTogether; i++) {
+      const Piece piece = Mine::piece(first + i, nodes, first_step);
+      const Letter<4>& got = letters[i];
+      u16* to = input_of<Width>(piece.node) + piece.column;
+      if (piece.exists) view<Words<4>>(to) = {got.word(0), got.word(1), got.word(2), got.word(3)};
     }
   }
   return {};

@@ -1,4 +1,4 @@
-// The current token's query, key and value for one head, in one warp: bias, QK norm and RoPE.
+// A node's query, key and value for one head, in one warp: bias, QK norm and RoPE.
 #pragma once
 #include "../mail.cuh"
 
@@ -12,22 +12,23 @@ struct HeadVector {
   static DEVICE Words<2> load(const u16* from) {
     return {ptx::load_early<1>(from + channel(0)).at[0], ptx::load_early<1>(from + channel(1)).at[0]};
   }
+  static DEVICE Words<2> read(const u16* from) { return {view<u32>(from + channel(0)), view<u32>(from + channel(1))}; }
 
   // This lane's share of it.
   DEVICE float dot(const HeadVector& other) const {
     float sum = 0;
-    UNROLL for (int i = 0; i < 4; i++) sum += at[i] * other.at[i];
+    UNROLL for (int i = 0; i < 4; i++) sum = fmaf(at[i], other.at[i], sum);
     return active() ? sum : 0;
   }
   DEVICE void normalise(Words<2> weights) {
-    const float scale = ptx::rsqrt(warp_sum(dot(*this)) * (1.0f / kHeadDim) + kRmsEps);
+    const float scale = ptx::rsqrt(fmaf(warp_sum(dot(*this)), 1.0f / kHeadDim, kRmsEps));
     UNROLL for (int i = 0; i < 4; i++) at[i] *= scale * half_at(weights, i);
   }
   DEVICE void turn(Words<4> angles) {
     UNROLL for (int i = 0; i < 2; i++) {
       const float cos = ptx::from_bits(angles.at[2 * i]), sin = ptx::from_bits(angles.at[2 * i + 1]), low = at[i];
-      at[i] = low * cos - at[2 + i] * sin;
-      at[2 + i] = at[2 + i] * cos + low * sin;
+      at[i] = fmaf(low, cos, -at[2 + i] * sin);
+      at[2 + i] = fmaf(at[2 + i], cos, low * sin);
     }
   }
   DEVICE u32 pair(int half) const { return Half::pack(at[2 * half], at[2 * half + 1]); }
@@ -46,24 +47,25 @@ struct HeadVector {
 struct Newest {
   HeadVector query, key, value;
 
-  // The key and the value mean nothing unless `with_kv`.
-  DEVICE void receive_head(State& state, const LayerVectors& vectors, int head, int kv_head, bool with_kv) {
+  // The query means nothing unless `WithQuery`, nor the key and the value unless `with_kv`.
+  template <bool WithQuery>
+  DEVICE void receive_head(State& state, int layer, int node, int position, int head, int kv_head, bool with_kv) {
+    const LayerVectors& vectors = state.launch.vectors[layer];
     const int starts[3] = {head * kHeadDim, kQDim + kv_head * kHeadDim, kQDim + (kKvHeads + kv_head) * kHeadDim};
-    const float* angles_at =
-        state.launch.rope + static_cast<u64>(state.position) * kHeadDim + 2 * HeadVector::channel(0);
+    const float* angles_at = state.launch.rope + static_cast<u64>(position) * kHeadDim + 2 * HeadVector::channel(0);
     const Words<4> angles = ptx::load_early<4>(angles_at);
     Words<2> biases[3] = {}, norms[2] = {};
-    UNROLL for (int part = 0; part < 3; part++) {
+    UNROLL for (int part = !WithQuery; part < 3; part++) {
       if (kQkvBias) biases[part] = HeadVector::load(vectors.qkv_bias + starts[part]);
       if (kQkNorm && part < 2) norms[part] = HeadVector::load(part ? vectors.k_norm : vectors.q_norm);
     }
 
     Letter<2> letters[6];
     UNROLL for (int i = 0; i < 6; i++) {
-      letters[i].expect(state.launch.mail->qkv + starts[i / 2] + HeadVector::channel(i % 2), state.tag,
-                        i < 2 || with_kv);
+      letters[i].expect(desk(state, node).qkv + starts[i / 2] + HeadVector::channel(i % 2), tag_of(state.tags, node),
+                        i < 2 ? WithQuery : with_kv);
     }
-    receive(state, state.tag, letters);
+    receive(state, letters);
 
     const auto finish = [&](HeadVector& vector, int part) {
       UNROLL for (int i = 0; i < 4; i++) {
@@ -73,7 +75,7 @@ struct Newest {
       if (kQkNorm && part < 2) vector.normalise(norms[part]);
       if (part < 2) vector.turn(angles);
     };
-    finish(query, 0);
+    if (WithQuery) finish(query, 0);
     finish(key, 1);
     finish(value, 2);
   }

@@ -1,100 +1,21 @@
-// The block's rows of a matrix times a vector, on tensor cores. Warps split the columns, and their sums meet in
-// shared memory in a fixed order.
-//
-// One instruction multiplies eight rows by a part's 32 columns. The first operand's upper half holds some columns
-// of those rows and its lower half the others; even and odd columns of the second operand hold the matching
-// inputs. So lane (g, t) finds row g's sum in two of its four results.
+// The block's rows of a matrix times the nodes' inputs: when the weights are taken from the ring.
 #pragma once
-#include "../state.cuh"
-
-template <class M>
-struct Operands {
-  Words<4> at[M::kParts][M::kHalves];
-
-  DEVICE void load(const RingReader& ring, u32 offset, int height) {
-    typename M::Format packed;
-    packed.template load<M::kHalves>(ring, offset, height, lane());
-    UNROLL for (int part = 0; part < M::kParts; part++) {
-      UNROLL for (int half = 0; half < M::kHalves; half++) at[part][half] = packed.operand(half, part);
-    }
-  }
-};
-
-// A warp's steps among the next `Steps`: the i-th is step i * kWarps + warp. Where that is one too many, the warp
-// takes a real step again, and multiplies it by zero.
-template <class M, int Steps>
-struct Share {
-  static constexpr int kCount = ceil_div(Steps, kWarps);
-  Words<2> inputs[kCount][M::kParts];
-
-  static DEVICE bool has(const State& state, int i) {
-    return (i + 1) * kWarps <= Steps || i * kWarps + state.warp < Steps;
-  }
-  static DEVICE int step(const State& state, int i) { return has(state, i) ? i * kWarps + state.warp : 0; }
-
-  DEVICE void load_inputs(const State& state, int first) {
-    const u16* mine = shared().x + (first + state.warp) * M::kStepColumns + lane() % 4 * 8 + lane() / 4 % 2 * 4;
-    UNROLL for (int i = 0; i < kCount; i++) {
-      UNROLL for (int part = 0; part < M::kParts; part++) {
-        const u16* from = mine + i * kWarps * M::kStepColumns + part * kPartColumns;
-        inputs[i][part] = has(state, i) ? view<Words<2>>(from) : Words<2>{};
-      }
-    }
-  }
-};
-
-template <class M>
-struct TileSums {
-  Floats<4> sums[M::kHalves][2] = {};  // Two chains, to overlap the instruction's latency.
-
-  DEVICE void add(int index, const Operands<M>& operands, const Words<2> (&inputs)[M::kParts]) {
-    UNROLL for (int part = 0; part < M::kParts; part++) {
-      UNROLL for (int half = 0; half < M::kHalves; half++) {
-        Half::mma(sums[half][(index * M::kParts + part) % 2], operands.at[part][half], inputs[part]);
-      }
-    }
-  }
-  // Four lanes hold each sum, so neighbours store one of their two rows each.
-  DEVICE void keep(const State& state, int top, float factor) const {
-    const auto total = [&](int i) {
-      return (sums[i][0].at[0] + sums[i][0].at[3]) + (sums[i][1].at[0] + sums[i][1].at[3]);
-    };
-    const float sum = lane() % 2 ? total(M::kHalves - 1) : total(0);
-    shared().partial[state.partial_set][warp()][top + M::Format::row(lane(), lane() % 2)] = sum * factor;
-  }
-};
-
-// Calls emit(index within the block's rows, sums) for each run of a batch.
-template <class M, class Emit>
-DEVICE void finish_batch(State& state, int first, int rows, Emit emit) {
-  static_assert(kBatchRows % kTileRows == 0 && kBatchRows <= kThreads, "a thread finishes a run");
-  sync_consumers();
-  const int row = ptx::thread() * M::kRun;
-  if (row < rows) {
-    float parts[M::kRun][kWarps];
-    UNROLL for (int w = 0; w < kWarps; w++) {
-      const auto run = view<Floats<M::kRun>>(&shared().partial[state.partial_set][w][row]);
-      UNROLL for (int i = 0; i < M::kRun; i++) parts[i][w] = run.at[i];
-    }
-    float sums[M::kRun];
-    UNROLL for (int i = 0; i < M::kRun; i++) sums[i] = tree_sum<kWarps>(parts[i]);
-    emit(first + row, sums);
-  }
-  state.partial_set ^= 1;
-}
+#include "sums.cuh"
 
 // A small matrix moves to registers while its input is still on the way, which shortens the critical path and
 // frees its slots for the feeder.
-template <class M>
+template <class M, int Width>
 struct Resident {
   using Mine = Share<M, M::kSteps>;
   static constexpr int kTiles = ceil_div(M::kMostRows, kTileRows);
-  static constexpr bool kFits = kTiles * Mine::kCount * sizeof(Operands<M>) / 4 <= kResidentRegisters &&
-                                kTiles * kTileRows <= kBatchRows && M::bytes_of(M::kMostRows) <= RingReader::kReach;
+  static constexpr int kRegisters = kTiles * Mine::kCount * sizeof(Operands<M>) / 4;
+  static constexpr bool kFits = kRegisters <= (Width == 1 ? kResidentRegisters : kWideResidentRegisters) &&
+                                kTiles * kTileRows <= kRowsPerBatch<Width> && kWindowSteps<M, Width> == M::kSteps &&
+                                M::bytes_of(M::kMostRows) <= RingReader::kReach;
 
   template <class Gather, class Emit>
   static DEVICE void project(State& state, Gather gather, Emit emit) {
-    const int rows = M::rows(ptx::block());
+    const int rows = M::rows(ptx::block()), nodes = node_count<Width>();
     Operands<M> operands[kTiles][Mine::kCount];
     state.ring.await(state.launch, state.trace, M::bytes_of(rows));
     UNROLL for (int tile = 0; tile < kTiles; tile++) {
@@ -106,69 +27,95 @@ struct Resident {
     }
     state.ring.release(M::bytes_of(rows));
 
-    const auto input = gather();
+    const auto input = gather(0);
     ptx::sync_warp();
-    Mine mine;
-    mine.load_inputs(state, 0);
-    TileSums<M> sums[kTiles];
-    UNROLL for (int i = 0; i < Mine::kCount; i++) {
-      UNROLL for (int tile = 0; tile < kTiles; tile++) sums[tile].add(i, operands[tile][i], mine.inputs[i]);
+    UNROLL for (int group = 0; group < kGroups<Width>; group++) {
+      if (group > 0 && nodes <= 4) break;
+      Mine mine;
+      mine.template load_inputs<Width>(state, 0, group);
+      TileSums<M> sums[kTiles];
+      UNROLL for (int i = 0; i < Mine::kCount; i++) {
+        UNROLL for (int tile = 0; tile < kTiles; tile++) sums[tile].add(i, operands[tile][i], mine.inputs[i]);
+      }
+      const Factors factors = input.settle();
+      UNROLL for (int tile = 0; tile < kTiles; tile++) {
+        sums[tile].template keep<Width>(state, tile * kTileRows, group, factors);
+      }
     }
-    const float factor = input.settle();
-    UNROLL for (int tile = 0; tile < kTiles; tile++) sums[tile].keep(state, tile * kTileRows, factor);
-    finish_batch<M>(state, 0, rows, emit);
+    finish_batch<M, Width>(state, 0, rows, emit);
   }
 };
 
-// A large matrix is multiplied as it streams in, kRoundSteps steps at a time.
-template <class M>
+// A large matrix is multiplied as it streams in, a round of steps at a time. Where the nodes' inputs don't fit in
+// shared memory, each tile gathers them a window at a time.
+template <class M, int Width>
 struct Streamed {
-  static constexpr int kRoundSteps = kWarps * (M::kParts == 1 ? kDepth : kQuantisedDepth);
-  static_assert(kRoundSteps * M::Format::step_bytes(kTileRows) <= RingReader::kReach, "a round must fit the ring");
+  static constexpr int kWindow = kWindowSteps<M, Width>;
+  static constexpr bool kWindowed = kWindow < M::kSteps;
+  static_assert(kWindow > 0, "a window must hold a round");
+  static_assert(kRoundSteps<M> * M::Format::step_bytes(kTileRows) <= RingReader::kReach, "a round must fit the ring");
+  using Sums = TileSums<M>[kGroups<Width>];
 
   template <int Steps>
-  static DEVICE void round(State& state, int first, int height, TileSums<M>& sums) {
+  static DEVICE void round(State& state, int first, int height, int nodes, Sums& sums) {
     using Mine = Share<M, Steps>;
     const u32 step_bytes = M::Format::step_bytes(height);
     Mine mine;
-    mine.load_inputs(state, first);
+    mine.template load_inputs<Width>(state, first, 0);
     Operands<M> operands[Mine::kCount];
     state.ring.await(state.launch, state.trace, Steps * step_bytes);
     UNROLL for (int i = 0; i < Mine::kCount; i++) {
       operands[i].load(state.ring, Mine::step(state, i) * step_bytes, height);
     }
-    UNROLL for (int i = 0; i < Mine::kCount; i++) sums.add(i, operands[i], mine.inputs[i]);
+    UNROLL for (int group = 0; group < kGroups<Width>; group++) {
+      if (group > 0 && nodes <= 4) break;
+      if (group > 0) mine.template load_inputs<Width>(state, first, group);
+      UNROLL for (int i = 0; i < Mine::kCount; i++) sums[group].add(i, operands[i], mine.inputs[i]);
+    }
     state.ring.release(Steps * step_bytes);
+  }
+
+  template <class Gather>
+  static DEVICE void tile(State& state, Gather gather, int height, int nodes, Sums& sums) {
+    constexpr int kRest = M::kSteps % kRoundSteps<M>;
+    const auto within_window = [&](u32 step) {
+      if (kWindowed && step % kWindow == 0) {
+        gather(step);
+        ptx::sync_warp();
+      }
+      return kWindowed ? step % kWindow : step;
+    };
+    ROLLED for (int step = 0; step < M::kSteps - kRest; step += kRoundSteps<M>) {
+      round<kRoundSteps<M>>(state, within_window(step), height, nodes, sums);
+    }
+    if constexpr (kRest > 0) round<kRest>(state, within_window(M::kSteps - kRest), height, nodes, sums);
   }
 
   template <class Gather, class Emit>
   static DEVICE void project(State& state, Gather gather, Emit emit) {
-    constexpr int kRest = M::kSteps % kRoundSteps;
-    const int rows = M::rows(ptx::block());
-    const float factor = gather().settle();
+    const int rows = M::rows(ptx::block()), nodes = node_count<Width>();
+    const Factors factors = kWindowed ? Plain{}.settle() : gather(0).settle();
     ptx::sync_warp();
-    ROLLED for (int first = 0; first < rows; first += kBatchRows) {
-      const int batch = lesser(kBatchRows, rows - first);
+    ROLLED for (int first = 0; first < rows; first += kRowsPerBatch<Width>) {
+      const int batch = lesser(kRowsPerBatch<Width>, rows - first);
       ROLLED for (int top = 0; top < batch; top += kTileRows) {
-        const int height = lesser(kTileRows, batch - top);
-        TileSums<M> sums;
-        ROLLED for (int step = 0; step < M::kSteps - kRest; step += kRoundSteps) {
-          round<kRoundSteps>(state, step, height, sums);
+        Sums sums;
+        tile(state, gather, lesser(kTileRows, batch - top), nodes, sums);
+        UNROLL for (int group = 0; group < kGroups<Width>; group++) {
+          sums[group].template keep<Width>(state, top, group, factors);
         }
-        if constexpr (kRest > 0) round<kRest>(state, M::kSteps - kRest, height, sums);
-        sums.keep(state, top, factor);
       }
-      finish_batch<M>(state, first, batch, emit);
+      finish_batch<M, Width>(state, first, batch, emit);
     }
   }
 };
 
-// `gather` fills this warp's steps of Shared::x; see gather.cuh for what it returns.
-template <class M, class Gather, class Emit>
+// `gather(step)` fills this warp's share of Shared::x, for the window from that step; see gather.cuh for its result.
+template <class M, int Width, class Gather, class Emit>
 DEVICE void project(State& state, Gather gather, Emit emit) {
-  if constexpr (Resident<M>::kFits) {
-    Resident<M>::project(state, gather, emit);
+  if constexpr (Resident<M, Width>::kFits) {
+    Resident<M, Width>::project(state, gather, emit);
   } else {
-    Streamed<M>::project(state, gather, emit);
+    Streamed<M, Width>::project(state, gather, emit);
   }
 }

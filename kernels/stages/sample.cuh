@@ -30,7 +30,7 @@ struct Candidate {
 // Every thread of every block returns the same candidate. The fences order this token's cache writes, which warp 0
 // makes, before the next token's reads.
 DEVICE Candidate vote(State& state, Candidate best) {
-  Words<2>* of_warp = shared().ballots[state.surveys % 2];
+  Words<2>* of_warp = shared().ballots[state.rounds.surveys % 2];
   best.settle_in_warp();
   if (lane() == 0) of_warp[warp()] = {best.key, best.number()};
   if (state.warp == 0) ptx::fence();
@@ -38,30 +38,29 @@ DEVICE Candidate vote(State& state, Candidate best) {
   if (state.warp == 0) {
     best.consider(of_warp[lane() % kWarps].at[0], of_warp[lane() % kWarps].at[1]);
     best.settle_in_warp();
-    exchange(state, state.launch.mail->votes[state.votes % 2], state.votes, best.key, best.number(),
+    exchange(state, state.launch.mail->votes[state.rounds.votes % 2], state.rounds.votes, best.key, best.number(),
              [&](u32 key, u32 number) { best.consider(key, number); });
     best.settle_in_warp();
-    if (lane() == 0) shared().choice = {best.key, best.number()};
+    if (lane() == 0) shared().choice = best.number();
     ptx::fence();
   }
-  state.votes++;
+  state.rounds.votes++;
   sync_consumers();
-  best.consider(shared().choice.at[0], shared().choice.at[1]);
-  return best;
+  const u32 number = agreed(shared().choice);
+  return {0, number & Candidate::kIdMask, number >> kTokenBits};
 }
 
-DEVICE Candidate sample(State& state, u32 news) {
-  const Launch& launch = state.launch;
-  if (launch.seen) apply_penalties(launch);
-  const float floor = find_floor(state);
-  const Noise noise(launch.seed, state.position + 1);
+DEVICE Candidate sample(State& state, const Sequence& sequence, u32 news) {
+  if (sequence.seen) apply_penalties(sequence);
+  const float floor = find_floor(state, sequence);
+  const Noise noise(sequence.seed, state.position + 1);
   Candidate best;
   best.news = news;
-  for (int i = ptx::thread(); i < own_ids(launch); i += kThreads) {
+  for (int i = ptx::thread(); i < own_ids(sequence); i += kThreads) {
     const u32 id = first_id() + i;
     const float logit = shared().head.logits[i];
     if (logit < floor) continue;
-    const float score = launch.temperature == 0 ? logit : logit / launch.temperature + noise.gumbel(id);
+    const float score = sequence.temperature == 0 ? logit : logit / sequence.temperature + noise.gumbel(id);
     best.consider(ordered(score), Candidate::kIdMask - id);
   }
   return vote(state, best);

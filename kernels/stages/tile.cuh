@@ -8,23 +8,24 @@
 constexpr int kHeadSteps = kHeadDim / kPartColumns;
 static_assert(kHeadDim % kPartColumns == 0 && kHeadDim <= 128 && kUnitHeads <= lesser(8, kWarps), "see the plan");
 
-// One KV head of one layer.
+// One KV head of one layer, as a node sees it.
 struct Cached {
   u16* keys;
   u16* values;
   int first;
+  int root;  // Positions from here are a draft's ancestors, which are in Shared::attention instead.
   int end;
 
-  DEVICE Cached(const State& state, const Spread& spread, int layer, int head)
-      : first(spread.first), end(state.position) {
+  DEVICE Cached(const State& state, const Node& node, const Spread& spread, int layer, int head)
+      : first(spread.first), root(node.root_position()), end(node.position) {
     const u64 head_values = static_cast<u64>(state.launch.context) * kHeadDim;
-    keys = state.launch.cache + (layer * 2 * kKvHeads + head) * head_values;
+    keys = state.launch.sequences[node.sequence].cache + (layer * 2 * kKvHeads + head) * head_values;
     values = keys + kKvHeads * head_values;
   }
   // Positions past the end repeat the last one. Their weight is 0, and what lies there might not be a number.
-  DEVICE u32 offset(int tile, int within) const {
-    return lesser(first + tile * kTilePositions + within, end - 1) * kHeadDim;
-  }
+  DEVICE int position(int tile, int within) const { return lesser(first + tile * kTilePositions + within, end - 1); }
+  DEVICE u32 offset(int tile, int within) const { return position(tile, within) * kHeadDim; }
+  DEVICE bool has_ancestors(int tile) const { return root < end && position(tile, kTilePositions - 1) >= root; }
 
   DEVICE void prefetch(int tile) const {
     UNROLL for (int channel = 0; channel < kHeadDim; channel += 64) {
@@ -53,6 +54,29 @@ struct Tile {
       UNROLL for (int step = 0; step < kHeadSteps; step++) {
         values[i][step] = ptx::load_relaxed<2>(row + step * kPartColumns);
       }
+    }
+  }
+
+  // Puts a draft's ancestors where they would be had they been cached.
+  DEVICE void patch_keys(const Cached& cached, int tile) {
+    if (!cached.has_ancestors(tile)) return;
+    UNROLL for (int i = 0; i < 2; i++) {
+      patch(keys[i], cached.position(tile, lane() / 4 + 8 * i) - cached.root, 0, lane() % 4 * 8);
+    }
+  }
+  DEVICE void patch_values(const Cached& cached, int tile) {
+    if (!cached.has_ancestors(tile)) return;
+    UNROLL for (int i = 0; i < 4; i++) {
+      patch(values[i], cached.position(tile, position_of(i)) - cached.root, 1, lane() / 4 * 4);
+    }
+  }
+
+ private:
+  template <int N>
+  static DEVICE void patch(Words<N> (&steps)[kHeadSteps], int depth, int part, int channel) {
+    if (depth < 0) return;
+    UNROLL for (int step = 0; step < kHeadSteps; step++) {
+      steps[step] = view<Words<N>>(shared().attention.fresh[depth][part] + step * kPartColumns + channel);
     }
   }
 };

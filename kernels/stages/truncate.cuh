@@ -13,15 +13,16 @@ struct Tally {
 
 struct Survey {
   State& state;
+  const Sequence& sequence;
   float most, least;
 
-  DEVICE explicit Survey(State& state) : state(state) {
+  DEVICE Survey(State& state, const Sequence& sequence) : state(state), sequence(sequence) {
     const u32 flip = warp() % 2 ? ~0u : 0;  // Odd warps seek the least.
     u32 key = 0;
-    for (int i = lane(); i < own_ids(state.launch); i += 32) {
+    for (int i = lane(); i < own_ids(sequence); i += 32) {
       key = greater(key, ordered(shared().head.logits[i]) ^ flip);
     }
-    exchange(state, mailbox(), state.surveys, ptx::warp_max(key), 0,
+    exchange(state, mailbox(), state.rounds.surveys, ptx::warp_max(key), 0,
              [&](u32 theirs, u32) { key = greater(key, theirs); });
     const Words<2>* found = pool({ptx::warp_max(key) ^ flip, 0});
     most = from_ordered(found[0].at[0]);
@@ -30,17 +31,17 @@ struct Survey {
 
   // Tallies each warp's own floor. Returns every warp's (mass, count).
   DEVICE const Words<2>* tally(float floor) {
-    const float scale = kLog2E / state.launch.temperature;
+    const float scale = ptx::divide(kLog2E, sequence.temperature);
     float mass = 0;
     u32 count = 0;
-    _Pragma("unroll 4") for (int i = lane(); i < own_ids(state.launch); i += 32) {
+    _Pragma("unroll 4") for (int i = lane(); i < own_ids(sequence); i += 32) {
       const float logit = shared().head.logits[i];
       mass += logit >= floor ? ptx::exp2((logit - most) * scale) : 0;
       count += logit >= floor;
     }
     float all_mass = 0;
     u32 all_count = 0;
-    exchange(state, mailbox(), state.surveys, ptx::bits(warp_sum(mass)), ptx::warp_add(count),
+    exchange(state, mailbox(), state.rounds.surveys, ptx::bits(warp_sum(mass)), ptx::warp_add(count),
              [&](u32 theirs, u32 number) {
                all_mass += ptx::from_bits(theirs);
                all_count += number;
@@ -56,7 +57,7 @@ struct Survey {
       const float low = kept.floor, stride = (short_of.floor - low) * (1.0f / (kWarps + 1));
       const Words<2>* found = tally(fmaf(stride, warp() + 1, low));
       moved = false;
-    ROLLED for (int w = 0; w < kWarps; w++) {
+      ROLLED for (int w = 0; w < kWarps; w++) {
         const Tally tried = {fmaf(stride, w + 1, low), ptx::from_bits(found[w].at[0]), found[w].at[1]};
         if (tried.floor <= kept.floor || tried.floor >= short_of.floor) continue;
         moved = true;
@@ -71,11 +72,11 @@ struct Survey {
   }
 
  private:
-  DEVICE u32 (*mailbox())[2] { return state.launch.mail->surveys[state.surveys % 2][warp()]; }
+  DEVICE u32 (*mailbox())[2] { return state.launch.mail->surveys[state.rounds.surveys % 2][warp()]; }
 
   // Ends a round: shares each warp's finding with the block.
   DEVICE const Words<2>* pool(Words<2> finding) {
-    Words<2>* found = shared().ballots[state.surveys++ % 2];
+    Words<2>* found = shared().ballots[state.rounds.surveys++ % 2];
     if (lane() == 0) found[warp()] = finding;
     sync_consumers();
     return found;
@@ -83,16 +84,15 @@ struct Survey {
 };
 
 // The least logit that may be chosen.
-DEVICE float find_floor(State& state) {
-  const Launch& launch = state.launch;
-  const bool by_count = launch.top_k > 0 && launch.top_k < launch.vocab;
-  if (launch.temperature == 0 || !(by_count || launch.top_p < 1 || launch.min_p > 0)) return -kLargestLogit;
-  Survey survey(state);
-  Tally kept = {survey.least, 0, static_cast<u32>(launch.vocab)};
-  if (by_count) kept = survey.tighten(kept, false, launch.top_k);
-  if (launch.top_p < 1) {
+DEVICE float find_floor(State& state, const Sequence& sequence) {
+  const bool by_count = sequence.top_k > 0 && sequence.top_k < sequence.vocab;
+  if (sequence.temperature == 0 || !(by_count || sequence.top_p < 1 || sequence.min_p > 0)) return -kLargestLogit;
+  Survey survey(state, sequence);
+  Tally kept = {survey.least, 0, static_cast<u32>(sequence.vocab)};
+  if (by_count) kept = survey.tighten(kept, false, sequence.top_k);
+  if (sequence.top_p < 1) {
     if (kept.mass == 0) kept.mass = ptx::from_bits(survey.tally(kept.floor)[0].at[0]);
-    kept = survey.tighten(kept, true, launch.top_p * kept.mass);
+    kept = survey.tighten(kept, true, sequence.top_p * kept.mass);
   }
-  return launch.min_p > 0 ? fmaxf(kept.floor, survey.most + launch.temperature * logf(launch.min_p)) : kept.floor;
+  return sequence.min_p > 0 ? fmaxf(kept.floor, survey.most + sequence.temperature * logf(sequence.min_p)) : kept.floor;
 }

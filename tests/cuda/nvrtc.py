@@ -6,8 +6,6 @@ from pathlib import Path
 
 import pytest
 
-from monokernel.cuda.source import OPTIONS
-
 
 @cache
 def library():
@@ -25,7 +23,7 @@ def compile_program(program, capability):
     nvrtc, handle = library(), ctypes.c_void_p()
     assert nvrtc.nvrtcCreateProgram(ctypes.byref(handle), program.source.encode(), b"kernel.cu", 0, None, None) == 0
     # CuPy adds -ftz to every compilation.
-    options = [*OPTIONS, "-ftz=true", "-arch=sm_{}{}".format(*capability), "--ptxas-options=-v"]
+    options = [*program.options, "-ftz=true", "-arch=sm_{}{}".format(*capability), "--ptxas-options=-v"]
     status = nvrtc.nvrtcCompileProgram(
         handle, len(options), (ctypes.c_char_p * len(options))(*map(str.encode, options))
     )

@@ -6,15 +6,18 @@ import torch
 
 from monokernel.backend import Job
 from monokernel.cuda.backend import KernelBackend
-from monokernel.cuda.decoder import Steps
+from monokernel.cuda.prices import Prices
 from monokernel.cuda.runtime import CudaRuntime
+from monokernel.cuda.sequence import Sequence
 from monokernel.eager.model import Model, cache_shape
+from monokernel.errors import BackendError
 from monokernel.request import Sampling
 from monokernel.spec import ModelSpec, Rope
 from monokernel.weights import RandomWeights
 
 # Only the rounding of each product's input differs: 2**-8 in BF16 and 2**-11 in FP16, grown over two layers.
 TOLERANCE = {"bfloat16": 0.02, "float16": 0.003}
+EVERY_PART = {"qkv_bias": True, "out_bias": True, "mlp_bias": True, "qk_norm": True}
 
 # The GPU as it is, and posing as a consumer card: the portable feeder, a short ring, and few SMs.
 CARDS = {"gpu": {}, "small card": {"capability": (8, 6), "shared_bytes": 99 * 1024, "sms": 28}}
@@ -54,6 +57,12 @@ class Edited(RandomWeights):
         return head
 
 
+def sharpen_attention(index, layer):
+    """Random heads attend almost evenly, which would hide a lost or repeated position."""
+    layer.qkv.mul_(1.5)
+    layer.out.mul_(3)
+
+
 @dataclass(frozen=True)
 class Widened:
     """The same 16-bit weights, as FP32."""
@@ -79,27 +88,35 @@ def random_tokens(spec, count, seed=0):
     return torch.randint(spec.vocab, (count,), generator=torch.Generator().manual_seed(seed)).tolist()
 
 
-def forced_logits(backend, tokens, prefilled=0, decoder=None):
-    """The kernel's logits at each position from `prefilled`, given the true tokens before it."""
-    spec, device = backend.plan.spec, backend.runtime.device
-    job, decoder = Job(tokens, 1, Sampling(), spec.vocab), decoder or backend.decoder
-    cache, _ = backend.cache.claim(tokens, False)
-    cache.fill_(torch.nan)  # A read of any position that was never written spoils the result.
+def poisoned_cache(backend, busy=()):
+    """A read of any position that was never written spoils the result."""
+    return backend.cache.claim([0], False, busy)[0].fill_(torch.nan)
+
+
+def recording(backend, job, prefilled=0, busy=()):
+    """A Sequence for the job, and the logits that it will leave for each position from `prefilled`."""
+    cache, vocab = poisoned_cache(backend, busy), backend.plan.spec.vocab
     if prefilled:
-        backend.prefill.run(tokens[:prefilled], cache, 0, job.cancelled)
-    logits, position = torch.full((len(tokens) - prefilled, spec.vocab), torch.nan, device=device), prefilled
-    while position < len(tokens):
-        inputs = tokens[position : position + 1024]
-        steps = Steps(inputs, position, len(inputs), cache, logits=logits[position - prefilled :])
-        position += sum(map(len, decoder.run(job, steps)))
+        backend.prefill.run(job.prompt[:prefilled], cache, 0, job.cancelled)
+    logits = torch.full((len(job.prompt) + job.max_tokens - 1 - prefilled, vocab), torch.nan, device=cache.device)
+    return Sequence(job, cache, prefilled, vocab, logits), logits
+
+
+def forced_logits(backend, tokens, prefilled=0, width=1):
+    """The kernel's logits at each position from `prefilled`, given the true tokens before it, `width` to a step."""
+    sequence, logits = recording(backend, Job(tokens, 1, Sampling(), backend.plan.spec.vocab), prefilled)
+    (backend.wide if width > 1 else backend.decoder).run([sequence], width)
     return logits
 
 
 class Rig:
-    def __init__(self, weights, runtime, context=256, **tuning):
+    """With `max_batch` it has the wide build too, and speculates at a fixed price."""
+
+    def __init__(self, weights, runtime, context=256, max_batch=None, **tuning):
         self.weights = RandomWeights(weights) if isinstance(weights, ModelSpec) else weights
         self.spec, self.runtime = self.weights.spec, runtime
-        self.backend = KernelBackend(self.weights, context, runtime=runtime, tuning=tuning)
+        sharing = {"speculate": bool(max_batch), "max_batch": max_batch or 1, "prices": Prices()}
+        self.backend = KernelBackend(self.weights, context, runtime=runtime, tuning=tuning, **sharing)
 
     def reference_logits(self, tokens, first=0):
         device = self.runtime.device
@@ -118,3 +135,22 @@ class Rig:
 
     def generate(self, *arguments, **options):
         return [token for batch in self.backend.decode(self.job(*arguments, **options)) for token in batch.ids]
+
+
+def together(rig, jobs, joins=None, leaves=None):
+    """Advances the jobs in turn, as the scheduler does. Job i joins in round joins[i], and leaves after leaves[i]."""
+    streams, texts, round = {}, [[] for _ in jobs], 0
+    joins, leaves = joins or [0] * len(jobs), leaves or {}
+    while streams or round <= max(joins):
+        streams |= {index: rig.backend.decode(jobs[index]) for index, start in enumerate(joins) if start == round}
+        for index, stream in list(streams.items()):
+            try:
+                texts[index] += next(stream).ids
+            except StopIteration:
+                del streams[index]
+            except BackendError as error:
+                texts[index] = error
+            if leaves.get(index) == round:
+                stream.close()
+        round += 1
+    return texts

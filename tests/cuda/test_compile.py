@@ -1,17 +1,19 @@
 """NVRTC builds every specialisation with all its state in registers: a spill on the per-layer path is slow."""
 
+import os
 import re
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
 
-from monokernel.cuda.plan import Plan
+from monokernel.cuda.plan import Plan, widest
 from monokernel.cuda.probe import Gpu
 from monokernel.cuda.source import decode_program, repack_program
 from monokernel.shapes import SHAPES
 
 from .nvrtc import compile_program
-from .rig import make_spec
+from .rig import EVERY_PART, make_spec
 
 H100 = Gpu("H100", (9, 0), 132, 227 * 1024, 80 << 30)
 OTHER_CARDS = [
@@ -22,20 +24,39 @@ OTHER_CARDS = [
     Gpu("RTX 5090", (12, 0), 170, 99 * 1024, 32 << 30),
 ]
 DEFAULT = SHAPES["qwen2.5-coder-1.5b"]
-EVERY_PART = {"qkv_bias": True, "out_bias": True, "mlp_bias": True, "qk_norm": True, "windows": (0, 4096)}
+UNUSUAL = make_spec(4096, 14336, 32, 8, 128, 32_000, (0, 4096), dtype="float16", **EVERY_PART)
 PLANS = {
     **{name: Plan(spec, H100) for name, spec in SHAPES.items()},
     **{format: Plan(replace(DEFAULT, layer_format=format, head_format="fp8"), H100) for format in ("fp8", "int4")},
-    "every part, fp16": Plan(make_spec(4096, 14336, 32, 8, 128, 32_000, dtype="float16", **EVERY_PART), H100),
+    "every part, fp16": Plan(UNUSUAL, H100),
     "heads of 96": Plan(make_spec(3072, 8192, 32, 32, 96, 32_064), H100),
     "traced": Plan(SHAPES["smollm2-135m"], H100, traced=True),
     **{gpu.name: Plan(DEFAULT, gpu) for gpu in OTHER_CARDS},
 }
 
 
+BUILDS = {"plain": decode_program, "wide": lambda plan: decode_program(widest(plan)), "repack": repack_program}
+
+
+@pytest.fixture(scope="module")
+def logs(request):
+    """The selected tests' compilations, on every core."""
+    cases = [item.callspec.params for item in request.session.items if "logs" in item.fixturenames]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        yield {
+            (name, build): pool.submit(compile_program, BUILDS[build](PLANS[name]), PLANS[name].gpu.capability)
+            for name, build in ((case["name"], case["build"]) for case in cases)
+        }
+
+
+@pytest.mark.parametrize("build", BUILDS)
 @pytest.mark.parametrize("name", PLANS)
-def test_compiles_with_no_spill_stack_or_warning(name):
-    for program in (decode_program, repack_program):
-        log = compile_program(program(PLANS[name]), PLANS[name].gpu.capability)
-        assert re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", log) == ["0", "0", "0"], log
-        assert "warning" not in log
+def test_compiles_with_no_spill_stack_or_warning(logs, name, build):
+    log = logs[name, build].result()
+    stack, stores, loads = map(int, re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", log))
+    assert widest(PLANS[name]).width > 1
+    assert "warning" not in log
+    if build == "wide" and PLANS[name].gpu.capability < (9, 0):
+        assert stack <= 80, log  # Ampere and Ada keep a few of its counters in memory: see docs/kernel.md.
+    else:
+        assert (stack, stores, loads) == (0, 0, 0), log

@@ -15,7 +15,7 @@ from dataclasses import replace
 from monokernel.quantise import quantise
 from monokernel.request import Sampling
 from monokernel.weights import RandomWeights
-from tests.cuda.rig import CARDS, Rig, gpu_as, make_spec, random_tokens
+from tests.cuda.rig import CARDS, Rig, gpu_as, make_spec, random_tokens, together
 spec = make_spec(552, 1111, 6, 2, 64, 1009, (0, 100), qkv_bias=True, out_bias=True, mlp_bias=True, qk_norm=True)
 """
 
@@ -25,9 +25,12 @@ prefill._Recorder = lambda: lambda work: work  # Graphs need the caching allocat
 sampling = Sampling(temperature=0.8, top_k=30, top_p=0.9, min_p=0.01, repetition_penalty=1.1)
 plain = RandomWeights(spec)
 for weights, card in [(plain, "gpu"), (plain, "small card"), (quantise(plain, "int4"), "gpu")]:
-    rig = Rig(weights, gpu_as(card), context=400, wide_from=320)
+    rig = Rig(weights, gpu_as(card), context=400, max_batch=3, wide_from=320)
     for length in (2, 200, 396):
         print(len(rig.generate(random_tokens(spec, length), 4, sampling, logprobs=1)), end=" ")
+    jobs = [rig.job([1, 2] * n, 6, sampling, vocab=3, speculate=True, prediction=[0, 1, 2] * 5) for n in (1, 99, 197)]
+    print(*(len(rig.generate(job.prompt, 6, sampling, vocab=3, speculate=True)) for job in jobs), end=" ")
+    print(*map(len, together(rig, jobs)), end=" ")
 """
 
 A_BLOCK_IS_MISSING = """
@@ -56,7 +59,7 @@ def test_memcheck_is_clean():
     # CuPy probes the driver with calls that may fail harmlessly.
     launcher = ["compute-sanitizer", "--tool", "memcheck", "--report-api-errors", "no", *ours]
     done = run(EVERY_PATH, *launcher, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
-    assert "4 " * 9 in done.stdout, done.stdout[-2000:] + done.stderr[-2000:]
+    assert ("4 " * 3 + "6 " * 6) * 3 in done.stdout, done.stdout[-2000:] + done.stderr[-2000:]
     assert "ERROR SUMMARY: 0 errors" in done.stdout, done.stdout[-4000:]
 
 

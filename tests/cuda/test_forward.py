@@ -3,12 +3,11 @@
 import pytest
 import torch
 
-from .rig import TOLERANCE, Edited, Rig, forced_logits, make_spec, random_tokens
+from .rig import EVERY_PART, TOLERANCE, Edited, Rig, forced_logits, make_spec, random_tokens, sharpen_attention
 
-EVERY_PART = {"qkv_bias": True, "out_bias": True, "mlp_bias": True, "qk_norm": True}
 CASES = {
     "plain": (make_spec(tied=True), {}, {}),
-    "padded, every part": (make_spec(72, 173, 6, 2, 32, 331, **EVERY_PART), {"sms": 5}, {"boards": 2}),
+    "padded, every part": (make_spec(72, 173, 6, 2, 32, 331, **EVERY_PART), {"sms": 5}, {}),
     "streamed through a small ring": (
         make_spec(608, 1130, 3, 1, 64, 517),
         {"sms": 2, "shared_bytes": 62_000},
@@ -27,12 +26,6 @@ def test_logits_match_pytorch(make_runtime, case):
     rig = Rig(spec, make_runtime(**limits), **tuning)
     assert rig.worst_error(random_tokens(spec, 4)) < TOLERANCE[spec.dtype]
     assert rig.worst_error(random_tokens(spec, 35, seed=1), prefilled=31) < TOLERANCE[spec.dtype]
-
-
-def sharpen_attention(index, layer):
-    """Random heads attend almost evenly, which would hide a lost or repeated position."""
-    layer.qkv.mul_(1.5)
-    layer.out.mul_(3)
 
 
 @pytest.fixture(scope="module")

@@ -22,7 +22,7 @@ def serve(cache, prompt, answer=(9, 9), reuse=True, fail=False):
     assert tensor.isfinite().all()
     tensor[..., valid : len(tokens), :] = torch.nan if fail else hashes[valid:]
     if not fail:
-        cache.commit(tokens)
+        cache.commit(tensor, tokens)
     return valid
 
 
@@ -47,6 +47,16 @@ def test_the_least_recently_used_is_evicted():
 def test_reuse_can_be_turned_off():
     cache = make(1)
     assert [serve(cache, SYSTEM, reuse=reuse) for reuse in (True, False, True)] == [0, 0, 2]
+
+
+def test_a_busy_slot_is_copied_from_and_never_taken():
+    cache = make(2)
+    running, _ = cache.claim([*SYSTEM, 4], True)
+    running.fill_(5)
+    cache.share(running, [*SYSTEM, 4])
+    for _ in range(2):  # The second time, the busy slot is also the least recently used.
+        other, valid = cache.claim([*SYSTEM, 4, 6], True, [running])
+        assert (other is running, valid, other[..., :4, :].eq(5).all()) == (False, 4, True)
 
 
 TOKENS = st.lists(st.integers(0, 1), min_size=1, max_size=6)

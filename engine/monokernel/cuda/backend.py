@@ -1,32 +1,30 @@
-"""The monokernel backend: prefills a prompt, then launches the decode kernel until the answer is whole."""
+"""The monokernel backend: prefills each prompt, and adds it to the batch that the decode kernel works on."""
 
-import time
-from collections.abc import Generator, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Generator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from math import prod
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from ..backend import Job, Progress, Tokens
+from ..choices import DEFAULT_BATCH
 from ..eager.cache import MAX_SLOTS, PrefixCache
 from ..eager.model import cache_shape, rope_table
-from ..eager.sampling import logprobs
 from ..errors import BackendError
 from ..request import Sampling
 from ..weights import Weights
-from .arguments import IN_PROMPT
-from .decoder import CLOCK_WRAP_NS, MOST_STEPS, Decoder, Steps
+from .batch import Batch
+from .decoder import Decoder
 from .packing import PackedModel
-from .plan import Plan
+from .plan import Plan, widest
 from .prefill import Prefill
+from .prices import Prices, measure_prices
 from .profile import Profile
 from .runtime import CudaRuntime, Runtime
+from .sequence import Sequence
+from .source import decode_program
 
 _FED_TOKENS = 4  # The kernel takes this many prompt tokens faster than a prefill would start.
-_LOGPROB_STEPS = 32  # Log-probabilities come from logits that a short launch leaves behind.
 _PROFILE_STEPS = 8  # The last is traced, once the ring and the caches have settled.
 _SPARE_BYTES = 600 << 20  # For prefill's activations and the libraries' workspaces.
 
@@ -44,108 +42,75 @@ class KernelBackend:
         max_batch: int | None = None,
         runtime: Runtime | None = None,
         tuning: Mapping[str, Any] | None = None,
+        prices: Prices | None = None,
     ) -> None:
-        self.successors, self.max_batch = None, 1
         progress = progress or (lambda stage, done, total: None)
         self.runtime = runtime = runtime or CudaRuntime()
         self.plan = plan = Plan(weights.spec, runtime.gpu, tuning or {})
         self.device, self.dtype, self.context = runtime.gpu.name, plan.dtype, context
-        conversations = _conversations(plan, context, runtime.free_bytes())
+        wide_plan = widest(plan) if speculate or max_batch != 1 else plan
+        conversations = _conversations(plan, context, runtime.free_bytes(), min(max_batch or 1, wide_plan.width))
+        self.max_batch = min(max_batch or DEFAULT_BATCH, conversations, wide_plan.width)
         self._model = PackedModel(weights, plan, runtime, progress)
         self._rope = rope_table(plan.spec, context, runtime.device)
+
         progress("Compiling the kernel", 0, 1)
+        with ThreadPoolExecutor() as pool:  # Both builds at once; the decoders then find them cached.
+            list(pool.map(runtime.compile, {decode_program(plan), decode_program(wide_plan)}))
         self.decoder = Decoder(self._model, plan, self._rope, runtime)
+        self.wide = Decoder(self._model, wide_plan, self._rope, runtime) if wide_plan.width > 1 else None
+        self.successors = self.wide.successors if self.wide and speculate else None
         self._traced: Decoder | None = None
         progress("Compiling the kernel", 1, 1)
+
         self.prefill = Prefill(self._model, self._rope, progress)
         self.cache = PrefixCache(plan.spec, context, conversations, runtime.device, self._model.dtype)
+        if self.wide and speculate and not prices:
+            prices = measure_prices(self.wide, self.cache.claim([0], False)[0], plan.spec.vocab)
+        self.batch = Batch(self.decoder, self.wide, prices or Prices())
 
     def profile(self, context: int) -> Profile:
         """Traces one greedy token after about `context` positions. Nothing else may be decoding."""
         self._traced = self._traced or Decoder(self._model, replace(self.plan, traced=True), self._rope, self.runtime)
         count = min(_PROFILE_STEPS, self.context)
-        job = Job([0], count, Sampling(), self.plan.spec.vocab)
-        cache, _ = self.cache.claim(job.prompt, False)  # Whatever it holds takes as long to read.
         first = max(0, min(context, self.context) - count)
-        for _ in self._traced.run(job, Steps(job.prompt, first, count, cache)):
-            pass
-        self.cache.commit([])
+        job = Job([0] * (first + 1), count, Sampling(), self.plan.spec.vocab)
+        cache, _ = self.cache.claim([0], False)  # Whatever it holds takes as long to read.
+        self._traced.run([Sequence(job, cache, first, job.vocab)])
+        self.cache.commit(cache, [])
         return self._traced.last_profile()
 
     def decode(self, job: Job) -> Generator[Tokens, None, None]:
-        cache, cached = self.cache.claim(job.prompt, job.prefix_cache)
-        tokens, held = list(job.prompt), cached  # `held` of the tokens are in the cache.
-        end, clock = len(tokens) + job.max_tokens, _Clock()
+        self.batch.pause()
+        cache, cached = self.cache.claim(job.prompt, job.prefix_cache, [other.cache for other in self.batch.sequences])
+        sequence = Sequence(job, cache, cached, self.plan.spec.vocab)
+        self.batch.sequences.append(sequence)
         try:
-            if len(tokens) - held > _FED_TOKENS:
-                held += self.prefill.run(tokens[held:-1], cache, held, job.cancelled)
-            seen = self._seen(job)
-            while len(tokens) < end and not job.cancelled.is_set():
-                steps = Steps(tokens[held:], held, min(end - 1 - held, MOST_STEPS), cache, seen)
-                with closing(self._launch(job, steps)) as batches:
-                    for records, logits in batches:
-                        fed = min(len(records), len(tokens) - 1 - held)  # Steps whose next token was already known.
-                        ids = _through_eos([token for token, _ in records[fed:]], job.eos)
-                        held += fed + len(ids)
-                        tokens += ids
-                        if not ids:
-                            continue
-                        times = clock.convert([stamp for _, stamp in records[fed : fed + len(ids)]])
-                        scores = (
-                            [] if logits is None else logprobs(logits[fed : fed + len(ids)], ids, job.logprobs or 0)
-                        )
-                        yield Tokens(ids, times, cached, scores)
-                        if ids[-1] in job.eos:
-                            return
-        except BackendError:
-            held = cached  # What made the logits NaN may be in the cache too.
-            raise
+            if len(job.prompt) - cached > _FED_TOKENS:
+                sequence.held += self.prefill.run(job.prompt[cached:-1], cache, cached, job.cancelled)
+                self.cache.share(cache, job.prompt[: sequence.held])
+            while tokens := self.batch.wait(sequence):
+                yield tokens
+            if sequence.error:
+                raise sequence.error
         finally:
-            self.cache.commit(tokens[:held])
-
-    def _launch(self, job: Job, steps: Steps) -> Generator[tuple[list[tuple[int, int]], Tensor | None], None, None]:
-        if job.logprobs is None:
-            with closing(self.decoder.run(job, steps)) as batches:
-                yield from ((records, None) for records in batches)
-            return
-        logits = torch.empty(min(steps.count, _LOGPROB_STEPS), self.plan.spec.vocab, device=self.runtime.device)
-        batches = self.decoder.run(job, replace(steps, count=len(logits), logits=logits))
-        yield [record for records in batches for record in records], logits[:, : job.vocab]
-
-    def _seen(self, job: Job) -> Tensor | None:
-        sampling = job.sampling
-        if (sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty) == (1, 0, 0):
-            return None
-        seen = torch.zeros(self.plan.spec.vocab, dtype=torch.int32, device=self.runtime.device)
-        return seen.index_fill_(0, torch.tensor(job.prompt, device=seen.device), IN_PROMPT)
+            self.batch.leave(sequence)
+            # What made the logits NaN may be in the cache too.
+            self.cache.commit(cache, sequence.tokens[: cached if sequence.error else sequence.held])
 
 
-class _Clock:
-    """Puts the GPU's timestamps on the host's scale, taking the first tokens to have just arrived."""
-
-    def __init__(self) -> None:
-        self._last: tuple[int, float] | None = None
-
-    def convert(self, stamps: Sequence[int]) -> list[float]:
-        stamp, seconds = self._last or (stamps[0], time.perf_counter() - (stamps[-1] - stamps[0]) % CLOCK_WRAP_NS / 1e9)
-        times = [seconds + (later - stamp) % CLOCK_WRAP_NS / 1e9 for later in stamps]
-        self._last = stamps[-1], times[-1]
-        return times
-
-
-def _through_eos(ids: list[int], eos: frozenset[int]) -> list[int]:
-    return next((ids[: index + 1] for index, token in enumerate(ids) if token in eos), ids)
-
-
-def _conversations(plan: Plan, context: int, free_bytes: int) -> int:
-    """How many KV caches to keep: one, and more while they take at most half of the memory that is left."""
+def _conversations(plan: Plan, context: int, free_bytes: int, batch: int) -> int:
+    """How many KV caches to keep: `batch`, and more while they take at most half of the memory that one leaves."""
     cache = 2 * prod(cache_shape(plan.spec, context))
     weights = plan.stream_bytes + 2 * plan.spec.vocab * plan.hidden + 4 * plan.layer_values
     left = free_bytes - weights - cache - _SPARE_BYTES
-    if left < 0:
+    if left < (batch - 1) * cache:
         fix = "use a shorter --context" if left + cache > 0 else "use a smaller model, or free some"
+        fix += f", or --max-batch {1 + left // cache}" if left >= 0 else ""
+        each = f" for each of {batch} requests" if batch > 1 else ""
         raise BackendError(
             f"not enough GPU memory: the weights need {(weights + _SPARE_BYTES) / 1e9:.1f} GB and a context of "
-            f"{context:,} tokens {cache / 1e9:.1f} GB, but {plan.gpu.name} has {free_bytes / 1e9:.1f} GB free; {fix}"
+            f"{context:,} tokens {cache / 1e9:.1f} GB{each}, but {plan.gpu.name} has {free_bytes / 1e9:.1f} GB free; "
+            f"{fix}"
         )
-    return min(MAX_SLOTS, 1 + left // 2 // cache)
+    return max(batch, min(MAX_SLOTS, 1 + left // 2 // cache))

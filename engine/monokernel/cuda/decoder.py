@@ -1,139 +1,114 @@
-"""One launch of the decode kernel: starts it, reads its tokens while it runs, and stops it."""
+"""One build of the decode kernel: starts a launch, passes on its tokens while it runs, and stops it."""
 
 import time
-from collections.abc import Generator, Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from ..backend import Job
-from ..errors import BackendError, DeviceLostError
-from .arguments import FAULT_WEIGHTS, MOST_EOS, NO_TOKEN, Launch
+from ..drafting import NOMINAL_PRICE, Price, empty_successors
+from ..errors import DeviceLostError
+from .arguments import FAULT_WEIGHTS, Launch
 from .packing import PackedModel
-from .plan import TOKEN_BITS, Plan
+from .plan import Plan
 from .profile import Profile
+from .records import Record
 from .runtime import Runtime
+from .sequence import MOST_STEPS, Sequence
 from .source import decode_program
 
-MOST_STEPS = 4096
-CLOCK_WRAP_NS = 1 << (64 - TOKEN_BITS)
-_POLL_SECONDS = 1e-4
-_LEAST_TEMPERATURE, _LEAST_PENALTY = 1e-15, 1e-15  # Their quotients must stay finite in FP32.
+POLL_SECONDS = 1e-4
 # A display driver kills kernels after about two seconds, and the screen is still while one runs.
 _BUDGET_NS, _BUDGET_WITH_WATCHDOG_NS = 1_000_000_000, 100_000_000
 
 
-@dataclass(frozen=True)
-class Steps:
-    """The tokens of `count` steps at most, the first of which take `inputs` and the rest the token just chosen."""
-
-    inputs: Sequence[int]
-    position: int  # Of the first input.
-    count: int
-    cache: Tensor
-    seen: Tensor | None = None  # int32 [vocab], which the kernel keeps up to date.
-    logits: Tensor | None = None  # float32 [count, vocab], to be filled.
-
-
 class Decoder:
     def __init__(self, model: PackedModel, plan: Plan, rope: Tensor, runtime: Runtime) -> None:
-        device = runtime.device
-        self._model, self._plan, self._rope, self._runtime = model, plan, rope, runtime
-        self._kernel = runtime.compile(decode_program(plan))
-        self._windows = torch.tensor(plan.spec.windows, dtype=torch.int32, device=device)
-        self._mail = torch.zeros(plan.mail_bytes, dtype=torch.uint8, device=device)
-        self._inputs = torch.zeros(MOST_STEPS, dtype=torch.int32, device=device)
-        self._staged = runtime.host_memory(MOST_STEPS, torch.int32)
-        self._records = runtime.host_memory(MOST_STEPS + 1, torch.int64).numpy().view("uint64")  # The last stays 0.
-        self._flags = runtime.host_memory(2, torch.int64).numpy()  # Stop, and fault.
+        device, wide = runtime.device, plan.width > 1
+        self.width, self.flying = plan.width, list[Sequence]()  # The running launch's sequences.
         self.budget_ns = _BUDGET_WITH_WATCHDOG_NS if plan.gpu.watchdog else _BUDGET_NS
-        self._trace = torch.zeros(
-            plan.blocks, plan.trace_marks if plan.traced else 0, 4, dtype=torch.int32, device=device
-        )
-
-    def last_profile(self) -> Profile:
-        """Of a traced build's latest step."""
-        return Profile.from_trace(self._trace)
-
-    def run(self, job: Job, steps: Steps) -> Generator[list[tuple[int, int]], None, None]:
-        """Yields each step's (token, the GPU's nanoseconds) as they come. The kernel has ended when this does.
-
-        It ends early at an end token, on a cancel, or when the launch has had its time.
-        """
-        self._launch(job, steps)
-        read = 0
-        try:
-            while True:
-                ended, first = self._idle(), read
-                while self._records[read]:
-                    read += 1
-                records = [
-                    ((record & NO_TOKEN) - 1, record >> TOKEN_BITS) for record in self._records[first:read].tolist()
-                ]
-                if good := [record for record in records if record[0] != NO_TOKEN - 1]:
-                    yield good
-                if len(good) < len(records):
-                    hint = (
-                        "; FP16 may have overflowed, so try a BF16 checkpoint" if self._plan.dtype == "float16" else ""
-                    )
-                    raise BackendError(
-                        f"the model gave NaN or infinite logits at position {steps.position + read}{hint}"
-                    )
-                if ended or job.cancelled.is_set():
-                    return
-                time.sleep(_POLL_SECONDS)
-        finally:
-            self._flags[0] = 1
-            while not self._idle():
-                time.sleep(0)
-
-    def _launch(self, job: Job, steps: Steps) -> None:
-        model, sampling, given = self._model, job.sampling, len(steps.inputs)
-        if not 0 < given <= steps.count <= min(MOST_STEPS, len(self._rope) - steps.position):
-            raise ValueError(f"{steps.count} steps with {given} inputs don't fit from position {steps.position}")
-        self._records[:] = 0
-        self._flags[:] = 0
-        self._staged.numpy()[:given] = steps.inputs
-        self._inputs[:given].copy_(self._staged[:given], non_blocking=True)
-        self._mail.zero_()
-        tensors = {
+        self.successors = empty_successors(plan.spec.vocab * wide, device)
+        self._runtime, self._context = runtime, len(rope)
+        self._kernel = runtime.compile(decode_program(plan))
+        # A sequence's records end with one that stays 0.
+        records = runtime.host_memory(plan.width * (MOST_STEPS + 1), torch.int64)
+        self._records = records.numpy().view("uint64").reshape(plan.width, -1)
+        self._read: list[int] = []
+        self._flags = runtime.host_memory(2, torch.int64).numpy()  # Stop, and fault.
+        self._tensors = {
             "streams": model.streams,
             "vectors": model.vectors,
             "final_norm": model.final_norm,
             "embedding": model.embedding,
-            "rope": self._rope,
-            "windows": self._windows,
-            "cache": steps.cache,
-            "mail": self._mail,
-            "inputs": self._inputs,
-            "seen": steps.seen,
-            "logits": steps.logits,
-            "trace": self._trace,
+            "rope": rope,
+            "windows": torch.tensor(plan.spec.windows, dtype=torch.int32, device=device),
+            "mail": torch.zeros(plan.mail_bytes, dtype=torch.uint8, device=device),
+            "node_logits": torch.empty(plan.width * wide, plan.spec.vocab, device=device),
+            "successors": self.successors,
+            "trace": torch.zeros(plan.blocks, plan.trace_marks * plan.traced, 4, dtype=torch.int32, device=device),
         }
-        self._kernel(
-            Launch(
-                **{name: tensor.data_ptr() for name, tensor in tensors.items() if tensor is not None},
-                records=self._records.ctypes.data,
-                stop=self._flags.ctypes.data,
-                fault=self._flags[1:].ctypes.data,
-                seed=sampling.seed,
-                budget_ns=self.budget_ns,
-                context=len(self._rope),
-                position=steps.position,
-                steps=steps.count,
-                given=given,
-                vocab=min(job.vocab, self._plan.spec.vocab),
-                top_k=min(sampling.top_k, job.vocab),
-                temperature=sampling.temperature and max(sampling.temperature, _LEAST_TEMPERATURE),
-                top_p=sampling.top_p,
-                min_p=sampling.min_p,
-                repetition_penalty=max(sampling.repetition_penalty, _LEAST_PENALTY),
-                presence_penalty=sampling.presence_penalty,
-                frequency_penalty=sampling.frequency_penalty,
-                eos=(*sorted(job.eos), *[-1] * MOST_EOS)[:MOST_EOS],
-            )
+
+    def last_profile(self) -> Profile:
+        """Of a traced build's latest step."""
+        return Profile.from_trace(self._tensors["trace"])
+
+    def start(self, sequences: list[Sequence], price: Price = NOMINAL_PRICE, width: int | None = None) -> None:
+        """The launch ends by itself when one of the sequences does, or when it has had its time."""
+        launch = Launch(
+            **{name: tensor.data_ptr() for name, tensor in self._tensors.items()},
+            stop=self._flags.ctypes.data,
+            fault=self._flags[1:].ctypes.data,
+            budget_ns=self.budget_ns,
+            context=self._context,
+            width=width or self.width,
+            opening_price=price.opening,
+            draft_price=price.each,
+            count=len(sequences),
         )
+        for index, sequence in enumerate(sequences):
+            launch.sequences[index] = argument = sequence.argument(self._records[index].ctypes.data)
+            if not argument.first < argument.end <= self._context or not index < launch.width <= self.width:
+                raise ValueError(f"sequence {index}, at positions {argument.first} to {argument.end}, does not fit")
+        self._records[: len(sequences)] = 0
+        self._flags[:] = 0
+        self._tensors["mail"].zero_()
+        self._kernel(launch)
+        self.flying, self._read = sequences, [0] * len(sequences)
+
+    def collect(self) -> list[list[Record]]:
+        """Gives each flying sequence its new records, and returns them too. Once the launch has ended, none flies."""
+        sequences, ended, news = self.flying, self._idle(), []
+        if ended:
+            self.flying = []
+        for index in range(len(sequences)):
+            words, first = self._records[index], self._read[index]
+            while words[self._read[index]]:
+                self._read[index] += 1
+            news.append([Record.read(word) for word in words[first : self._read[index]].tolist()])
+        for sequence, records in zip(sequences, news, strict=True):
+            sequence.add(records, ended)
+        return news
+
+    def stop(self) -> None:
+        """Ends any launch after its current step."""
+        self._flags[0] = 1
+        while self.flying:
+            self.collect()
+            time.sleep(0)
+
+    def run(self, sequences: list[Sequence], width: int | None = None) -> list[Record]:
+        """For measurements: launches until the first sequence is done, and returns its records."""
+        records = []
+        try:
+            while self.flying or not sequences[0].done:
+                if not self.flying:
+                    self.start(sequences, width=width)
+                time.sleep(POLL_SECONDS)
+                records += self.collect()[0]
+        finally:
+            self.stop()
+        if sequences[0].error:
+            raise sequences[0].error
+        return records
 
     def _idle(self) -> bool:
         try:

@@ -1,11 +1,13 @@
 """Fits the kernel to a model and a GPU. Pure arithmetic: static assertions in the kernel check its byte counts."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import ceil
 from typing import Any
 
+from ..drafting import MOST_WIDTH, TOKEN_BITS
 from ..errors import BackendError
 from ..spec import GROUP, GROUP_BYTES, Format, ModelSpec
 from .probe import Gpu
@@ -13,7 +15,6 @@ from .tuning import Tuning, tuning_for
 
 _PART_COLUMNS = 32
 STREAM_ALIGNMENT = 256
-TOKEN_BITS = 24
 _LEAST_RING_BYTES = 40 * 1024  # The largest round of a product, and a slot.
 
 
@@ -23,6 +24,7 @@ class Plan:
     gpu: Gpu
     changes: Mapping[str, Any] = field(default_factory=dict)  # To the tuning, for tests and experiments.
     traced: bool = False
+    width: int = 1  # The most tokens in a step. It changes neither the streams nor any bit of the logits.
 
     def __post_init__(self) -> None:
         spec = self.spec
@@ -98,6 +100,11 @@ class Plan:
         return min(self.tuning.narrow_splits, self.wide_splits)
 
     @property
+    def input_columns(self) -> int:
+        """Of each token's input to a product, that shared memory holds in a step of several."""
+        return _round_up(max(self.hidden, self.spec.q_dim, min(self.intermediate, self.tuning.window_columns)), 64)
+
+    @property
     def slot_bytes(self) -> int:
         """Halved where the ring would be short."""
         roomy = self.gpu.shared_bytes - self._workspace_bytes >= 6 * self.tuning.slot_bytes
@@ -117,7 +124,8 @@ class Plan:
         split = _round_up(2 * spec.q_dim + 4 * spec.heads, 128)
         vectors = 4 * (2 * self.hidden + spec.qkv_dim) + 2 * self.intermediate
         ballots = 16 * self.blocks * (1 + self.tuning.warps)
-        return (vectors + split * (narrow * (narrow + 1) // 2 + self.wide_splits) + ballots + 1024) * self.tuning.boards
+        desk = vectors + split * (narrow * (narrow + 1) // 2 + self.wide_splits) + 512
+        return self.width * desk + ballots + 1024
 
     @property
     def layer_shapes(self) -> list[tuple[int, int]]:
@@ -159,12 +167,22 @@ class Plan:
     @property
     def _workspace_bytes(self) -> int:
         """All of kernels/block.cuh's Shared but the ring."""
-        spec, warps, heads = self.spec, self.tuning.warps, self.unit_heads
-        product = 2 * max(self.hidden, spec.q_dim, self.intermediate)
-        attention = heads * (2 * (spec.head_dim + 32) + 4 * warps * (spec.head_dim + 6))
+        spec, tuning, warps, width = self.spec, self.tuning, self.tuning.warps, self.width
+        product = 2 * max(self.hidden, spec.q_dim, self.intermediate, (width > 1) * width * (self.input_columns + 32))
+        attention = self.unit_heads * (2 * (spec.head_dim + 32) + 4 * warps * (spec.head_dim + 6))
+        attention += 4 * width * spec.head_dim
         head = 2 * self.hidden + 4 * ceil(spec.vocab / self.blocks)
-        sums = 8 * warps * self.tuning.batch_rows + 4 * ceil(self.hidden / self.blocks)
-        return _round_up(max(product, attention, head) + sums + 20 * warps + 600, 128)
+        sums = 8 * warps * max(tuning.batch_rows, width * (tuning.wide_batch_rows + 8))
+        nodes = width * (4 * ceil(self.hidden / self.blocks) + 20 * warps + 28)
+        return _round_up(max(product, attention, head) + sums + nodes + 20 * warps + 640, 128)
+
+
+def widest(plan: Plan) -> Plan:
+    """The same for as many tokens a step as shared memory has room for, which may be one."""
+    for width in (MOST_WIDTH, 4):
+        with suppress(BackendError):
+            return replace(plan, width=width)
+    return plan
 
 
 def _round_up(size: int, multiple: int) -> int:

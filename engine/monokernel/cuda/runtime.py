@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..errors import BackendError, DeviceLostError
 from .probe import Gpu, import_cupy, probe
-from .source import OPTIONS, Program
+from .source import Program
 
 Kernel = Callable[[ctypes.Structure], None]
 
@@ -45,7 +45,9 @@ class CudaRuntime:
 
     def compile(self, program: Program) -> Kernel:
         cupy = self._cupy
-        kernel = cupy.RawKernel(program.source, program.name, OPTIONS, enable_cooperative_groups=program.cooperative)
+        kernel = cupy.RawKernel(
+            program.source, program.name, program.options, enable_cooperative_groups=program.cooperative
+        )
         try:
             kernel.compile()
             kernel.max_dynamic_shared_size_bytes = program.shared_bytes

@@ -5,11 +5,13 @@ import hashlib
 from dataclasses import asdict, dataclass
 from functools import cache
 
+from .. import drafting
 from ..paths import KERNELS
-from . import arguments
-from .plan import STREAM_ALIGNMENT, TOKEN_BITS, Plan
+from . import arguments, records
+from .plan import STREAM_ALIGNMENT, Plan
 
-OPTIONS = ("-std=c++17", "-default-device", f"-I{KERNELS}")
+# Left to itself, the compiler might fuse a multiplication and an addition at one width and not at another.
+_OPTIONS = ("-std=c++17", "-default-device", "-fmad=false", f"-I{KERNELS}")
 
 
 @dataclass(frozen=True)
@@ -22,13 +24,14 @@ class Program:
     threads: int
     shared_bytes: int = 0
     cooperative: bool = False
+    options: tuple[str, ...] = _OPTIONS
 
 
 def decode_program(plan: Plan) -> Program:
     spec = plan.spec
     constants = {
         **_layout(plan),
-        **asdict(plan.tuning),
+        **{name: value for name, value in asdict(plan.tuning).items() if value is not None},
         "true_hidden": spec.hidden,
         "rms_eps": float(spec.rms_eps),
         "score_scale": spec.head_dim**-0.5,
@@ -49,15 +52,20 @@ def decode_program(plan: Plan) -> Program:
         "mail_bytes": plan.mail_bytes,
         "traced": plan.traced,
         "trace_marks": plan.trace_marks,
-        "token_bits": TOKEN_BITS,
-        "no_token": arguments.NO_TOKEN,
+        "width": plan.width,
+        "input_columns": plan.input_columns,
+        **{name.lower(): value for name, value in vars(drafting).items() if name.isupper() and type(value) is int},
+        "no_token": records.NO_TOKEN,
+        "tick_ns": records.TICK_NS,
         "most_eos": arguments.MOST_EOS,
         "in_prompt": arguments.IN_PROMPT,
         "fault_hand_off": arguments.FAULT_HAND_OFF,
         "fault_weights": arguments.FAULT_WEIGHTS,
     }
-    source = _render("decode", constants, _types(plan), arguments.Launch)
-    return Program("decode", source, plan.blocks, plan.threads, plan.shared_bytes, cooperative=True)
+    source = _render("decode", constants, _types(plan), arguments.Launch, arguments.Habits)
+    level = plan.tuning.register_level if plan.width == 1 else plan.tuning.wide_register_level
+    options = _OPTIONS if level is None else (*_OPTIONS, f"--ptxas-options=--register-usage-level={level}")
+    return Program("decode", source, plan.blocks, plan.threads, plan.shared_bytes, cooperative=True, options=options)
 
 
 def repack_program(plan: Plan) -> Program:
@@ -73,6 +81,8 @@ def _layout(plan: Plan) -> dict[str, float]:
         **shape,
         **padded,
         "blocks": plan.blocks,
+        # Older cards keep less in uniform registers, and a wide build has two copies of every stage to keep things for.
+        "short_of_registers": plan.gpu.capability < (9, 0) or plan.width > 1,
         "stream_alignment": STREAM_ALIGNMENT,
     }
 
@@ -85,10 +95,11 @@ def _types(plan: Plan) -> list[str]:
     return lines
 
 
-def _render(name: str, constants: dict[str, float], declarations: list[str], struct: type[ctypes.Structure]) -> str:
-    size = f'static_assert(sizeof({struct.__name__}) == {ctypes.sizeof(struct)}, "arguments.py is out of step");'
+def _render(name: str, constants: dict[str, float], declarations: list[str], *structs: type[ctypes.Structure]) -> str:
+    check = 'static_assert(sizeof({}) == {}, "arguments.py is out of step");'
+    sizes = (check.format(struct.__name__, ctypes.sizeof(struct)) for struct in structs)
     lines = [f"// {_digest()}", *(_constant(*item) for item in constants.items()), *declarations]
-    return "\n".join([*lines, f'#include "{name}.cuh"', size, ""])
+    return "\n".join([*lines, f'#include "{name}.cuh"', *sizes, ""])
 
 
 def _constant(name: str, value: float) -> str:

@@ -11,6 +11,9 @@ class Tuning:
 
     warps: int = 8
     row_multiple: int = 4  # A block's rows of the residual come in multiples of this; 0 uses every SM instead.
+    # How freely ptxas spends registers on overlap, from 0 to 10; None is its own 5. Lower where that ends in spills.
+    register_level: int | None = None
+    wide_register_level: int | None = 2
 
     # The feeder.
     slot_bytes: int = 16384
@@ -19,10 +22,16 @@ class Tuning:
     pace_cycles: int = 1200  # Between prefetches: about what an H100 takes to give every SM a slot.
 
     # Products.
-    depth: int = 2  # Steps that a warp takes from the ring at a time.
+    depth: int = 2  # Steps that a warp takes from the ring at a time. Even.
     quantised_depth: int = 3
     batch_rows: int = 144  # Rows whose sums are finished together.
     resident_registers: int = 96  # The most that a matrix may take to wait in registers.
+
+    # Products in steps of several tokens.
+    wide_batch_rows: int = 48
+    wide_resident_registers: int = 48
+    wide_letters: int = 8  # Loads of 16 bytes that a lane waits for at once.
+    window_columns: int = 2048  # Of each token's activations, that shared memory holds at a time.
 
     # Attention.
     narrow_splits: int = 8  # The most splits that the output projection merges by itself.
@@ -31,7 +40,6 @@ class Tuning:
     tiles_ahead: int = 3  # Tiles that a warp prefetches into L2.
 
     # Hand-offs.
-    boards: int = 1  # Copies of the mailboxes that every block reads.
     hinted: bool = False  # Watch a count of finished blocks before polling their data,
     hint_slack: int = 0  # until all but this many are in.
     most_polls: int = 1 << 24  # Before a wait gives up: some seconds.
@@ -41,5 +49,5 @@ def tuning_for(spec: ModelSpec) -> Tuning:
     """A small model waits only on hand-offs. A large one must also keep memory busy through them."""
     if spec.parameters_per_layer < 8_000_000:
         return Tuning()
-    hinted = spec.layer_format != "fp8"  # With FP8, the count's register would make the kernel spill.
-    return Tuning(ahead=8, in_flight_kb=48, hinted=hinted, hint_slack=32)
+    level = 2 if spec.qk_norm or spec.layer_format == "fp8" else None
+    return Tuning(register_level=level, ahead=8, in_flight_kb=48, hinted=True, hint_slack=32, wide_batch_rows=32)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..backend import Job, Progress, Tokens
+from ..drafting import Drafter, empty_successors
 from ..spec import Dtype
 from ..weights import Weights
 from . import widened
@@ -45,7 +46,7 @@ class EagerBackend:
         *,
         speculate: bool = True,
     ) -> None:
-        self.successors = torch.zeros(1) if speculate else None
+        self.successors = empty_successors(weights.spec.vocab, torch.device("cpu")) if speculate else None
         self.context = context
         self.device = device_name(device)
         self.dtype = working_dtype(weights.spec.dtype, device)
@@ -57,6 +58,8 @@ class EagerBackend:
     def decode(self, job: Job) -> Generator[Tokens, None, None]:
         cache, cached = self._cache.claim(job.prompt, job.prefix_cache)
         sampler, chunk = Sampler(job, self._device), _CHUNK[self._device.type]
+        # The drafts are checked a token at a time. Together they would round differently, and could change the text.
+        drafter = Drafter(job, self.successors) if job.speculate and self.successors is not None else None
         tokens, done, end = list(job.prompt), cached, len(job.prompt) + job.max_tokens
         with suppress(GeneratorExit):  # A closed job's keys and values are as good as a finished one's.
             while len(tokens) < end and not job.cancelled.is_set():
@@ -68,10 +71,10 @@ class EagerBackend:
                 logits = self._model.logits(residual[-1:])[:, : job.vocab]
                 tokens.append(token := sampler.choose(logits[0]))
                 scores = () if job.logprobs is None else logprobs(logits, [token], job.logprobs)
-                yield Tokens([token], [time.perf_counter()], cached, scores)
+                yield Tokens([token], [time.perf_counter()], cached, scores, [drafter.judge(token)] if drafter else ())
                 if token in job.eos:
                     break
-        self._cache.commit(tokens[:done])
+        self._cache.commit(cache, tokens[:done])
 
     @torch.inference_mode()
     def _forward(self, tokens: Sequence[int], cache: Tensor, start: int) -> Tensor:

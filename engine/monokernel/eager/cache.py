@@ -2,7 +2,7 @@
 
 import math
 import mmap
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import compress, count
 from operator import ne
@@ -35,15 +35,23 @@ class PrefixCache:
         return [slot.tensor for slot in self._slots]
 
     @torch.inference_mode()
-    def claim(self, prompt: Sequence[int], reuse: bool) -> tuple[Tensor, int]:
-        """A slot's tensor, and how many of the prompt's positions it holds. The last is always left to compute."""
-        slot = source = self._slots[0]
+    def claim(self, prompt: Sequence[int], reuse: bool, busy: Collection[Tensor] = ()) -> tuple[Tensor, int]:
+        """A slot's tensor, and how many of the prompt's positions it holds. The last is always left to compute.
+
+        The tensors of running requests are `busy`: they may be copied from, and not taken.
+        """
+        free = [each for each in self._slots if not any(each.tensor is tensor for tensor in busy)]
+        slot = source = free[0]
         shared = 0
+
+        def continues(length: int, other: _Slot) -> bool:
+            return length >= other.prompt_length and other in free
+
         if reuse:
             matches = [(_shared_length(each.tokens, prompt), each) for each in reversed(self._slots)]
             # Of equal matches, prefer a slot that this prompt continues: that needs no copy and evicts nothing.
-            shared, source = max(matches, key=lambda match: (match[0], match[0] >= match[1].prompt_length))
-            if shared and shared >= source.prompt_length:
+            shared, source = max(matches, key=lambda match: (match[0], continues(*match)))
+            if shared and continues(shared, source):
                 slot = source
         valid = min(shared, len(prompt) - 1)
         if slot is not source:
@@ -55,10 +63,17 @@ class PrefixCache:
         self._slots.append(slot)
         return slot.tensor, valid
 
-    def commit(self, tokens: Sequence[int]) -> None:
-        """The claimed slot now holds exactly these tokens' keys and values. After a failure, don't commit."""
-        slot = self._slots[-1]
+    def share(self, tensor: Tensor, tokens: Sequence[int]) -> None:
+        """A claimed slot holds at least these tokens' keys and values, which others may copy while it is busy."""
+        self._slot_of(tensor).tokens = tuple(tokens)
+
+    def commit(self, tensor: Tensor, tokens: Sequence[int]) -> None:
+        """A claimed slot now holds exactly these tokens' keys and values. After a failure, don't commit."""
+        slot = self._slot_of(tensor)
         slot.tokens, slot.prompt_length, slot.dirty = tuple(tokens), min(slot.prompt_length, len(tokens)), False
+
+    def _slot_of(self, tensor: Tensor) -> _Slot:
+        return next(slot for slot in self._slots if slot.tensor is tensor)
 
 
 def slots_that_fit(spec: ModelSpec, context: int, device: torch.device, dtype: torch.dtype) -> int:

@@ -18,6 +18,7 @@ namespace ptx {
 inline int thread() { return twin::self().thread; }
 inline int uniform_warp() { return thread() / 32; }
 inline int block() { return twin::self().block->index; }
+inline int block_afresh() { return block(); }
 inline void* shared_memory() { return twin::self().block->shared; }
 
 inline u64 nanoseconds() {
@@ -97,6 +98,7 @@ u32 reduce(u32 x, Combine combine) {
   return result;
 }
 inline float shuffle(float x, int lane) { return twin::from_all_lanes(x)[lane]; }
+inline int from_lane(int x, int lane) { return twin::from_all_lanes(x)[lane]; }
 inline float shuffle_xor(float x, int mask) { return shuffle(x, thread() % 32 ^ mask); }
 inline u32 warp_max(u32 x) { return reduce(x, greater<u32>); }
 inline u32 warp_add(u32 x) {

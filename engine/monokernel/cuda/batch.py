@@ -1,0 +1,50 @@
+"""The sequences that decode together. A launch has a fixed set, so one that joins or leaves ends it."""
+
+import time
+
+from ..backend import Tokens
+from .decoder import POLL_SECONDS, Decoder
+from .prices import Prices
+from .sequence import Sequence
+
+_PRICED_AHEAD = 128  # Positions: a launch's price is that of a little way into it.
+
+
+class Batch:
+    """For one thread. A sequence that is alone and drafts nothing gets the plain build, which has the longer ring."""
+
+    def __init__(self, plain: Decoder, wide: Decoder | None, prices: Prices) -> None:
+        self.sequences: list[Sequence] = []
+        self.prices = prices
+        self._plain, self._wide, self._current = plain, wide or plain, plain
+
+    def pause(self) -> None:
+        """Leaves the device idle until the next `wait`."""
+        self._current.stop()
+
+    def leave(self, sequence: Sequence) -> None:
+        self.sequences.remove(sequence)
+        if sequence in self._current.flying:
+            self.pause()
+
+    def wait(self, sequence: Sequence) -> Tokens | None:
+        """Its next tokens, or None once it is done or cancelled. The others advance meanwhile."""
+        while True:
+            if not self._current.flying:
+                self._launch()
+            if self._current.flying:
+                self._current.collect()
+            if (tokens := sequence.take()) or sequence.job.cancelled.is_set():
+                return tokens
+            if sequence.done and sequence not in self._current.flying:
+                return None
+            if sequence.done:
+                self.pause()
+            else:
+                time.sleep(POLL_SECONDS)
+
+    def _launch(self) -> None:
+        if wanted := [each for each in self.sequences if not each.done and not each.job.cancelled.is_set()]:
+            self._current = self._wide if len(wanted) > 1 or wanted[0].job.speculate else self._plain
+            position = sum(each.held for each in wanted) // len(wanted) + _PRICED_AHEAD
+            self._current.start(wanted, self.prices.at(position, len(wanted)))

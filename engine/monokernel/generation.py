@@ -6,7 +6,7 @@ from collections.abc import Generator
 
 from .backend import Backend, Job, Tokens, Verdict
 from .errors import MonokernelError
-from .info import Info
+from .info import Info, speculation_note
 from .request import Delta, FinishReason, Logprobs, Result
 from .spec import ModelSpec
 from .stream import Mailbox
@@ -80,6 +80,7 @@ class Generation:
         peak, verdicts = self._info.peak_bandwidth, self._verdicts
         # A step's last token was not drafted, unless a stop string cut the step short.
         steps = len(verdicts) - sum(verdict.drafted for verdict in verdicts[:-1])
+        reads = len(verdicts) if speculation_note(self._info.backend) else steps
         return Result(
             text="".join(self._text),
             token_ids=tuple(self._ids),
@@ -92,7 +93,7 @@ class Generation:
             queued_ms=1000 * ((self._started_at or time.perf_counter()) - self._queued_at),
             first_token_ms=1000 * (self._first_at - self._started_at) if self._ids else None,
             tokens_per_second=rate,
-            bandwidth_share=self._bytes_per_step() * (steps - 1) / seconds / peak if rate and peak else None,
+            bandwidth_share=self._bytes_per_step() * (reads - 1) / seconds / peak if rate and peak else None,
             logprobs=tuple(self._logprobs),
             speculated=self._job.speculate,
             steps=steps,

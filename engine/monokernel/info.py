@@ -22,3 +22,10 @@ class Info:
     defaults: Sampling
     speculation: bool  # Whether requests speculate, unless they say not to.
     max_batch: int  # Requests that decode at once.
+
+
+def speculation_note(backend: str) -> str | None:
+    """What a reader of this backend's tokens per step must know."""
+    if backend != "pytorch":
+        return None
+    return "The pytorch backend checks drafts one token at a time, so its fewer steps save no time."

@@ -7,13 +7,13 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from ..info import speculation_note
 from .answer import ToolCall
 from .generation import Generation, Update
 
 Json = dict[str, Any]
 
 _LEAST_LOGPROB = -9999.0  # JSON has no minus infinity.
-_SAVES_NO_TIME = "The pytorch backend checks drafts one token at a time, so its fewer steps save no time."
 
 
 class Wire(ABC):
@@ -86,7 +86,7 @@ class Wire(ABC):
         names = ("queued_ms", "first_token_ms", "tokens_per_second", "bandwidth_share", "speculated", "steps")
         timings = {name: getattr(first, name) for name in names}
         timings["tokens_per_step"] = len(first.token_ids) / first.steps if first.steps else None
-        timings["speculation_note"] = _SAVES_NO_TIME if first.speculated and first.backend == "pytorch" else None
+        timings["speculation_note"] = speculation_note(first.backend) if first.speculated else None
         return {"timings": timings}
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..choices import WEIGHT_FORMATS
-from ..info import Info
+from ..info import Info, speculation_note
 
 
 @dataclass(frozen=True)
@@ -29,10 +29,3 @@ def setup_fields(info: Info, *, speculation: bool, batch: int) -> dict[str, Any]
         "speculation_note": speculation_note(info.backend) if speculation else None,
         "batch": batch,
     }
-
-
-def speculation_note(backend: str) -> str | None:
-    """What a reader of this backend's tokens per step must know."""
-    if backend != "pytorch":
-        return None
-    return "The pytorch backend checks drafts one token at a time, so its fewer steps save no time."

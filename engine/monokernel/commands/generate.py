@@ -5,7 +5,7 @@ import sys
 from argparse import Namespace
 from dataclasses import asdict
 
-from ..bench.setup import speculation_note
+from ..info import speculation_note
 from ..request import Request, Result
 from .inputs import read_prediction, read_stdin
 from .terminal import say

@@ -19,6 +19,15 @@ struct Chunks {
   DEVICE u32 bytes(u32 chunk) const { return chunk + 1 < count ? kSlotBytes : last_bytes; }
   DEVICE u32 after(u32 chunk) const { return chunk + 1 < count ? chunk + 1 : 0; }
 
+  DEVICE void prefetch(u32 chunk) const {
+    if constexpr (kBulkCopies) {
+      ptx::prefetch_bulk(address(chunk), bytes(chunk), policy);
+    } else {
+      UNROLL for (u32 i = 0; i < kSlotBytes; i += 32 * kPrefetchBytes) {
+        ptx::prefetch_line(address(chunk) + lesser(i + lane() * kPrefetchBytes, bytes(chunk) - 1));
+      }
+    }
+  }
   DEVICE void copy(u32 chunk, Slot slot) const {
     char* to = shared().ring + slot.index * kSlotBytes;
     u64* full = &shared().full[slot.index];
@@ -42,7 +51,7 @@ struct LookAhead {
 
   DEVICE void extend(const Chunks& chunks) {
     if (lead >= kAhead || ptx::cycles() - last < kPaceCycles) return;
-    ptx::prefetch_bulk(chunks.address(next), chunks.bytes(next), chunks.policy);
+    chunks.prefetch(next);
     next = chunks.after(next);
     lead++;
     last = ptx::cycles();
@@ -50,10 +59,9 @@ struct LookAhead {
   DEVICE void note_copy(const Chunks& chunks) {
     if (lead == 0) {
       next = chunks.after(next);
-      last = ptx::cycles();
-      return;
+    } else {
+      lead--;
     }
-    lead--;
     last = ptx::cycles();
   }
 };

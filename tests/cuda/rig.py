@@ -116,7 +116,9 @@ class Rig:
         self.weights = RandomWeights(weights) if isinstance(weights, ModelSpec) else weights
         self.spec, self.runtime = self.weights.spec, runtime
         sharing = {"speculate": bool(max_batch), "max_batch": max_batch or 1, "prices": Prices()}
-        self.backend = KernelBackend(self.weights, context, runtime=runtime, tuning=tuning, **sharing)
+        self.backend = KernelBackend(
+            self.weights, context, runtime=runtime, tuning={"fed_tokens": 4} | tuning, **sharing
+        )
 
     def reference_logits(self, tokens, first=0):
         device = self.runtime.device

@@ -15,7 +15,7 @@ CASES = {
     ),
     "fp16, head of 96, no grouping": (make_spec(96, 64, 5, 5, 96, dtype="float16", qk_norm=True), {}, {}),
     "head of 128, group of 12": (make_spec(64, 64, 12, 1, 128, qkv_bias=True), {"sms": 4}, {}),
-    "asynchronous copies": (make_spec(160, 300), {"capability": (8, 6)}, {}),
+    "asynchronous copies": (make_spec(160, 300), {"capability": (8, 6), "shared_bytes": 62_000}, {"portable_ahead": 3}),
     "a few rows a block": (make_spec(32, 32, vocab=67), {"sms": 7}, {"row_multiple": 0}),
 }
 
@@ -48,6 +48,16 @@ def test_logits_do_not_depend_on_where_launches_begin(split_rig):
         assert torch.equal(forced_logits(split_rig.backend, tokens, 62), whole)
     finally:
         decoder.budget_ns = budget
+
+
+def test_a_short_prompts_one_graph_matches_the_layers_own_and_forgets_an_earlier_nan(make_runtime):
+    spec = make_spec(windows=(0, 9, 0))
+    whole, layered = (Rig(spec, make_runtime(), whole_graph_tokens=most).backend for most in (64, 0))
+    assert (sorted(whole.prefill._wholes), layered.prefill._wholes) == ([32, 64], {})
+    whole.prefill._residual.fill_(torch.nan)
+    tokens = random_tokens(spec, 41)
+    # The products are the same; attention may add in another order.
+    torch.testing.assert_close(forced_logits(whole, tokens, 40), forced_logits(layered, tokens, 40), rtol=0, atol=0.03)
 
 
 def test_fp16_survives_scores_and_a_residual_beyond_its_range(make_runtime):

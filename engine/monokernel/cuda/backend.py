@@ -24,7 +24,6 @@ from .runtime import CudaRuntime, Runtime
 from .sequence import Sequence
 from .source import decode_program
 
-_FED_TOKENS = 4  # The kernel takes this many prompt tokens faster than a prefill would start.
 _PROFILE_STEPS = 8  # The last is traced, once the ring and the caches have settled.
 _SPARE_BYTES = 600 << 20  # For prefill's activations and the libraries' workspaces.
 
@@ -86,7 +85,7 @@ class KernelBackend:
         sequence = Sequence(job, cache, cached, self.plan.spec.vocab)
         self.batch.sequences.append(sequence)
         try:
-            if len(job.prompt) - cached > _FED_TOKENS:
+            if len(job.prompt) - cached > self.plan.tuning.fed_tokens:
                 sequence.held += self.prefill.run(job.prompt[cached:-1], cache, cached, job.cancelled)
                 self.cache.share(cache, job.prompt[: sequence.held])
             while tokens := self.batch.wait(sequence):

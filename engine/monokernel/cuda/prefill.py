@@ -2,6 +2,7 @@
 
 Every layer is unpacked into the same buffers, so two CUDA graphs serve all layers: one for the work before
 attention and one for the work after it. Attention itself stays outside, free to start at any position.
+A short prompt would still wait on the host for that, so from position 0 it has one graph for all layers.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,10 +13,11 @@ import torch
 from torch import Tensor
 
 from ..backend import Progress
-from ..eager.model import after_attention, attend, before_attention
+from ..eager.model import after_attention, attend, before_attention, cache_shape
 from .packing import PackedModel
 
 _SIZES = (32, 64, 128, 256, 384, 512, 768, 1024, 1536, 2048)  # A chunk of the prompt is padded to one of these.
+_Work = Callable[[], None]
 
 
 class Prefill:
@@ -30,11 +32,15 @@ class Prefill:
         )
         self._mixed = torch.zeros(sizes[-1], spec.heads, spec.head_dim, dtype=model.dtype, device=device)
         self._pacer = _Pacer() if rope.is_cuda else None
-        self._halves: dict[int, tuple[Callable[[], None], Callable[[], None]]] = {}
+        self._halves: dict[int, tuple[_Work, _Work]] = {}
         record = _Recorder() if rope.is_cuda else lambda work: work
         for size in reversed(sizes):  # Largest first, so that the others fit in its memory.
             self._halves[size] = record(partial(self._before, size)), record(partial(self._after, size))
             progress("Preparing prefill", len(self._halves), len(sizes))
+        short = [size for size in sizes if size <= model.plan.tuning.whole_graph_tokens]
+        # A graph's addresses are fixed, so it fills a cache of its own, which is then copied.
+        self._own_cache = self._heads.new_zeros(cache_shape(spec, max(short, default=0)))
+        self._wholes = {size: record(partial(self._whole, size)) for size in reversed(short)}
 
     @torch.inference_mode()  # The host, not the GPU, sets the time of a short prompt.
     def run(self, tokens: Sequence[int], cache: Tensor, start: int, cancelled: Event) -> int:
@@ -47,25 +53,37 @@ class Prefill:
         return len(tokens)
 
     def _run_chunk(self, ids: Tensor, cache: Tensor, start: int, cancelled: Event) -> bool:
-        spec, count = self._model.plan.spec, len(ids)
-        before, after = self._halves[min(size for size in self._halves if size >= count)]
-        self._residual[:count] = self._model.embedding[ids, : spec.hidden]
+        count = len(ids)
+        size = min(size for size in self._halves if size >= count)
+        self._residual[:count] = self._model.embedding[ids, : self._model.plan.spec.hidden]
         self._angles[:count] = self._rope[start : start + count]
-        queries, new = self._heads[: spec.heads, :count], torch.unflatten(self._heads[spec.heads :, :count], 0, (2, -1))
-        mixed = self._mixed[:count]
-        for index, window in enumerate(spec.windows):
+        if start == 0 and size in self._wholes and not cancelled.is_set():
+            self._residual[count:size] = 0  # Attention weighs later positions by 0, which would not hide a NaN.
+            self._wholes[size]()
+            cache[..., :count, :] = self._own_cache[..., :count, :]
+            return True
+        for index in range(len(cache)):
             if cancelled.is_set():
                 return False
-            self._model.unpack(index)
-            before()
-            if index == spec.layers - 1:  # Nothing reads the last layer's output.
-                cache[index, :, :, start : start + count] = new
-                break
-            mixed.copy_(attend(queries, new, cache[index], start, window))
-            after()
+            self._layer(index, cache, start, count, *self._halves[size])
             if self._pacer:
                 self._pacer.mark()
         return True
+
+    def _whole(self, size: int) -> None:
+        for index in range(len(self._own_cache)):
+            self._layer(index, self._own_cache, 0, size, partial(self._before, size), partial(self._after, size))
+
+    def _layer(self, index: int, cache: Tensor, start: int, count: int, before: _Work, after: _Work) -> None:
+        spec = self._model.plan.spec
+        queries, new = self._heads[: spec.heads, :count], torch.unflatten(self._heads[spec.heads :, :count], 0, (2, -1))
+        self._model.unpack(index)
+        before()
+        if index == spec.layers - 1:  # Nothing reads the last layer's output.
+            cache[index, :, :, start : start + count] = new
+            return
+        self._mixed[:count] = attend(queries, new, cache[index], start, spec.windows[index])
+        after()
 
     def _before(self, size: int) -> None:
         spec = self._model.plan.spec
@@ -84,7 +102,7 @@ class _Recorder:
     def __init__(self) -> None:
         self._stream, self._pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()  # type: ignore[no-untyped-call]
 
-    def __call__(self, work: Callable[[], None]) -> Callable[[], None]:
+    def __call__(self, work: _Work) -> _Work:
         graph = torch.cuda.CUDAGraph()
         torch.cuda.synchronize()
         with torch.cuda.stream(self._stream):

@@ -1,7 +1,8 @@
-"""Compiles and launches through CuPy. All memory is PyTorch's, and both work on the default stream."""
+"""Compiles and launches through CuPy. All memory is PyTorch's, and kernels go to PyTorch's current stream."""
 
 import ctypes
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Protocol
 
 import numpy as np
@@ -56,8 +57,10 @@ class CudaRuntime:
 
         def launch(arguments: ctypes.Structure) -> None:
             by_value = np.frombuffer(arguments, f"V{ctypes.sizeof(arguments)}").copy()  # type: ignore[call-overload]
+            stream = torch.cuda.current_stream(self.device)  # Not the default one only while a graph is recorded.
             try:
-                kernel((program.blocks,), (program.threads,), (by_value,), shared_mem=program.shared_bytes)
+                with nullcontext() if stream == self._stream else cupy.cuda.Stream.from_external(stream):
+                    kernel((program.blocks,), (program.threads,), (by_value,), shared_mem=program.shared_bytes)
             except cupy.cuda.driver.CUDADriverError as error:
                 self.idle()
                 raise BackendError(f"{self.gpu.name} refused to launch {program.blocks} blocks: {error}") from error

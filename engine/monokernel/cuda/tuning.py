@@ -15,11 +15,17 @@ class Tuning:
     register_level: int | None = None
     wide_register_level: int | None = 2
 
+    # Prompts. Both change their rounding, so neither may depend on speculation or batching.
+    fed_tokens: int = 4  # The kernel takes this many itself, faster than a prefill would start.
+    whole_graph_tokens: int = 256  # Up to this many, one CUDA graph prefills every layer.
+
     # The feeder.
     slot_bytes: int = 16384
     in_flight_kb: int = 32  # Copies under way at once. More would queue in front of the hand-offs.
     ahead: int = 0  # Slots' worth of weights to prefetch into L2 while the ring is full.
-    pace_cycles: int = 1200  # Between prefetches: about what an H100 takes to give every SM a slot.
+    portable_ahead: int = 0  # The same without bulk copies. Off until it is measured: small cards have a small L2.
+    prefetch_bytes: int = 64  # That one of those prefetches is taken to bring.
+    pace_cycles: int = 1200  # Between prefetches: about what an H100 takes to give every SM a whole slot.
 
     # Products.
     depth: int = 2  # Steps that a warp takes from the ring at a time. Even.
@@ -48,6 +54,16 @@ class Tuning:
 def tuning_for(spec: ModelSpec) -> Tuning:
     """A small model waits only on hand-offs. A large one must also keep memory busy through them."""
     if spec.parameters_per_layer < 8_000_000:
-        return Tuning()
+        return Tuning(fed_tokens=32)
+    # A graph can't be cancelled. A larger model's would last too long, and its layers outlast the host's work anyway.
+    graphed = 256 if spec.layers * spec.parameters_per_layer < 2e9 else 0
     level = 2 if spec.qk_norm or spec.layer_format == "fp8" else None
-    return Tuning(register_level=level, ahead=8, in_flight_kb=48, hinted=True, hint_slack=32, wide_batch_rows=32)
+    return Tuning(
+        register_level=level,
+        whole_graph_tokens=graphed,
+        ahead=8,
+        in_flight_kb=48,
+        hinted=True,
+        hint_slack=32,
+        wide_batch_rows=32,
+    )

@@ -186,7 +186,11 @@ class Engine:
             raise RequestError("The prompt is empty; give the model some text to continue", "prompt")
         if len(ids) >= context:
             raise too_long(context, len(ids))
-        self._check_ids(ids, "prompt")
+        # Checking a long conversation takes milliseconds, and of most tokenizers' ids only the opening can be wrong.
+        if self._text and not request.is_token_ids and self._text.tokenizer.size <= self._spec.vocab:
+            self._check_ids(ids[: len(self._text.tokenizer.opening)], "prompt")
+        else:
+            self._check_ids(ids, "prompt")
         return ids
 
     def _encode_prediction(self, prediction: str | Sequence[int] | None) -> Sequence[int]:

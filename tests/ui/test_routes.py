@@ -9,7 +9,7 @@ import pytest
 from monokernel import ui
 from monokernel.server.state import EngineState
 from monokernel.ui.routes import add_routes
-from tests.server.live import HI, running
+from tests.server.live import HI, running, wait_until
 from tests.support.scripted import scripted_engine
 
 
@@ -44,6 +44,13 @@ def answer_every_suggestion(routes_only, engine, max_tokens):
         state.engine = None  # Or the server would close an engine that other tests share.
     assert len(texts) >= 20
     return texts
+
+
+def test_an_answer_is_tokenised_before_the_next_turn_brings_it_back(routes_only):
+    engine = scripted_engine("A long answer")
+    with routes_only(EngineState(engine)) as client:
+        chat(client, messages=[{"role": "user", "content": "Hi"}])
+        wait_until(lambda: any("A long answer" in piece for piece in tuple(engine._text.tokenizer._remembered)))
 
 
 def test_every_suggestion_streams(routes_only):

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncGenerator
-from typing import TYPE_CHECKING, Literal
+from contextlib import suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING, Literal, cast
 
 from pydantic import BaseModel, ConfigDict
 
+from ..errors import MonokernelError
 from ..race.timeline import FRAME_SECONDS, Chunk, bandwidth_limit
 from ..request import Delta, Request
 from ..stream import Stream
@@ -17,6 +20,7 @@ if TYPE_CHECKING:
     from ..engine import Engine
 
 _QUEUE_POLL_SECONDS = 0.15
+_SETTLE_SECONDS = 0.25  # For the page to format an answer's end.
 
 
 class Message(BaseModel):
@@ -53,9 +57,10 @@ async def answer(engine: Engine, body: ChatBody) -> EventStream:
     def submit(request: Request) -> tuple[bool, Stream]:
         return _begins_thinking(engine, request), engine.stream(request)
 
-    begins_thinking, stream = await asyncio.to_thread(submit, body.request())
+    request = body.request()
+    begins_thinking, stream = await asyncio.to_thread(submit, request)
     speculated = body.speculate and engine.info.speculation
-    return EventStream(_events(engine, stream, begins_thinking, speculated), stream.cancel)
+    return EventStream(_events(engine, request, stream, begins_thinking, speculated), stream.cancel)
 
 
 def _begins_thinking(engine: Engine, request: Request) -> bool:
@@ -66,7 +71,7 @@ def _begins_thinking(engine: Engine, request: Request) -> bool:
 
 
 async def _events(
-    engine: Engine, stream: Stream, begins_thinking: bool, speculated: bool
+    engine: Engine, request: Request, stream: Stream, begins_thinking: bool, speculated: bool
 ) -> AsyncGenerator[Event, None]:
     yield {
         "type": "accepted",
@@ -87,9 +92,19 @@ async def _events(
     finally:
         first.cancel()
 
-    yield _tokens(engine, first.result(), speculated)
+    yield _tokens(engine, delta := first.result(), speculated)
     async for delta in deltas:
         yield _tokens(engine, delta, speculated)
+    if delta.result:
+        loop = asyncio.get_running_loop()
+        loop.call_later(_SETTLE_SECONDS, loop.run_in_executor, None, _read_ahead, engine, request, delta.result.text)
+
+
+def _read_ahead(engine: Engine, request: Request, answer: str) -> None:
+    """The tokenizer remembers messages, so the next turn need not wait for it to read this answer."""
+    later = [{"role": "assistant", "content": answer}, {"role": "user", "content": "?"}]
+    with suppress(MonokernelError):  # The next turn reports it, if there is one.
+        engine.encode(replace(request, prompt=[*cast(list[dict[str, str]], request.prompt), *later]))
 
 
 def _tokens(engine: Engine, delta: Delta, speculated: bool) -> Event:

@@ -18,6 +18,7 @@ from monokernel.weights import RandomWeights
 # Only the rounding of each product's input differs: 2**-8 in BF16 and 2**-11 in FP16, grown over two layers.
 TOLERANCE = {"bfloat16": 0.02, "float16": 0.003}
 EVERY_PART = {"qkv_bias": True, "out_bias": True, "mlp_bias": True, "qk_norm": True}
+PLAIN = {"speculate": False, "max_batch": 1}  # Spares compiling the wide build.
 
 # The GPU as it is, and posing as a consumer card: the portable feeder, a short ring, and few SMs.
 CARDS = {"gpu": {}, "small card": {"capability": (8, 6), "shared_bytes": 99 * 1024, "sms": 28}}
@@ -115,7 +116,7 @@ class Rig:
     def __init__(self, weights, runtime, context=256, max_batch=None, **tuning):
         self.weights = RandomWeights(weights) if isinstance(weights, ModelSpec) else weights
         self.spec, self.runtime = self.weights.spec, runtime
-        sharing = {"speculate": bool(max_batch), "max_batch": max_batch or 1, "prices": Prices()}
+        sharing = {"max_batch": max_batch, "prices": Prices()} if max_batch else PLAIN
         self.backend = KernelBackend(
             self.weights, context, runtime=runtime, tuning={"fed_tokens": 4} | tuning, **sharing
         )

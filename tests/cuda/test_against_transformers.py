@@ -7,7 +7,7 @@ from monokernel import Engine, Request
 from monokernel.cuda.backend import KernelBackend
 from tests.support.checkpoints import load_weights, reference_logits, save_checkpoint
 
-from .rig import CARDS, forced_logits, gpu_as, random_tokens
+from .rig import CARDS, PLAIN, forced_logits, gpu_as, random_tokens
 
 pytestmark = pytest.mark.gpu
 
@@ -55,7 +55,7 @@ def test_family_is_as_close_to_fp32_as_transformers_in_16_bits(name, tmp_path):
     tokens, dtypes = random_tokens(weights.spec, 4400), (torch.float32, getattr(torch, weights.spec.dtype))
     exact, rounded = (reference_logits(folder, tokens, dtype, "cuda") for dtype in dtypes)
     for card in CARDS:
-        backend = KernelBackend(weights, 4400, runtime=gpu_as(card))
+        backend = KernelBackend(weights, 4400, runtime=gpu_as(card), **PLAIN)
         # From nothing; across the change to wide attention; and past 4,096, each after a prefill.
         for first, end in ((0, 300), (2000, 2100), (4050, 4400)):
             ours = divergence(exact[first:end], forced_logits(backend, tokens[:end], first))
@@ -83,7 +83,7 @@ def engine(real_model):
 @pytest.mark.real_model
 @pytest.mark.parametrize("card", CARDS)
 def test_the_real_model_is_as_close_to_fp32_as_transformers_in_bf16(engine, real_model, card):
-    backend, ours, theirs = KernelBackend(load_weights(real_model), 1024, runtime=gpu_as(card)), [], []
+    backend, ours, theirs = KernelBackend(load_weights(real_model), 1024, runtime=gpu_as(card), **PLAIN), [], []
     for seed, question in enumerate(QUESTIONS):
         request = Request(question, max_tokens=480, ignore_eos=True, temperature=0.7, seed=seed)
         tokens = [*engine.encode(request), *engine.generate(request).token_ids]

@@ -9,6 +9,7 @@ from monokernel import Engine, Request
 from monokernel.cuda.prices import Prices, measure_prices
 from monokernel.drafting import CERTAIN, PRIOR_RATES, Drafter
 from monokernel.request import Sampling
+from monokernel.suggestions import load_suggestions
 
 from .rig import Edited, Rig, make_spec, random_tokens, recording, sharpen_attention, together
 
@@ -177,6 +178,20 @@ def test_the_engine_batches_and_a_newcomer_copies_a_running_prompt(rig):
     assert (engine.info.max_batch, engine.info.speculation) == (8, True)
     assert [result.cached_tokens for result in results[1:]] == [19, 19]
     assert len({result.token_ids for result in results}) == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.real_model
+@pytest.mark.parametrize("sampling", [{"temperature": 0}, {"temperature": 0.8, "top_p": 0.9, "seed": 5}])
+def test_the_real_model_writes_the_same_with_drafts_and_neighbours(real_engine, sampling):
+    options = {"max_tokens": 300, "prefix_cache": False, **sampling}
+    requests = [Request(suggestion.text, **options) for suggestion in load_suggestions()[:8]]
+    plain = [real_engine.generate(replace(request, speculate=False)).token_ids for request in requests]
+    alone = [real_engine.generate(request) for request in requests]
+    batched = [list(stream)[-1].result for stream in list(map(real_engine.stream, requests))]
+    assert [result.token_ids for result in alone] == plain == [result.token_ids for result in batched]
+    assert sum(result.steps for result in alone) < sum(map(len, plain))
+    assert (real_engine.info.backend, real_engine.info.max_batch) == ("monokernel", 4)
 
 
 def test_prices_are_measured_up_to_the_end_of_the_context(rig):

@@ -1,4 +1,4 @@
-"""The kernel's settings, as measured with benchmarks/tune.py."""
+"""The kernel's settings, which benchmarks/tune.py times. docs/kernel.md gives their reasons."""
 
 from dataclasses import dataclass
 

@@ -12,10 +12,14 @@ from typing import Any
 from .errors import ModelError
 
 
+def decode_text(data: bytes) -> str:
+    """UTF-8, or UTF-16 where a byte-order mark says so. Raises UnicodeDecodeError."""
+    return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+
+
 def read_text(path: Path) -> str:
     try:
-        data = path.read_bytes()
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        text = decode_text(path.read_bytes())
     except FileNotFoundError:
         raise ModelError(f"{path} is missing; download the model again, or check the folder") from None
     except OSError as error:

@@ -152,6 +152,10 @@ class Result:
     rejected_prediction_tokens: int = 0  # and wrong.
 
 
+def tokens_per_step(result: Result) -> float | None:
+    return len(result.token_ids) / result.steps if result.steps else None
+
+
 @dataclass(frozen=True)
 class Delta:
     """What a stream gained since its last event. The last event, and no other, holds the result."""

@@ -1,6 +1,5 @@
 """Reads suggested prompts from TOML."""
 
-import codecs
 import re
 import tomllib
 from collections.abc import Iterable
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from .errors import MonokernelError
+from .files import decode_text
 from .paths import PROMPTS
 
 VERSION = 1
@@ -57,8 +57,7 @@ def read_suggestions(path: Path) -> list[Suggestion]:
 
 def _source(path: Path) -> str:
     try:
-        data = path.read_bytes()
-        return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        return decode_text(path.read_bytes())
     except OSError as error:
         raise MonokernelError(f"{path}: {error.strerror}") from error
     except UnicodeDecodeError as error:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..info import speculation_note
+from ..request import tokens_per_step
 from .answer import ToolCall
 from .generation import Generation, Update
 
@@ -85,7 +86,7 @@ class Wire(ABC):
         first = self._generation.results[0]
         names = ("queued_ms", "first_token_ms", "tokens_per_second", "bandwidth_share", "speculated", "steps")
         timings = {name: getattr(first, name) for name in names}
-        timings["tokens_per_step"] = len(first.token_ids) / first.steps if first.steps else None
+        timings["tokens_per_step"] = tokens_per_step(first)
         timings["speculation_note"] = speculation_note(first.backend) if first.speculated else None
         return {"timings": timings}
 

@@ -6,7 +6,7 @@ from argparse import Namespace
 from dataclasses import asdict
 
 from ..info import speculation_note
-from ..request import Request, Result
+from ..request import Request, Result, tokens_per_step
 from .inputs import read_prediction, read_stdin
 from .terminal import say
 
@@ -28,16 +28,16 @@ def run(args: Namespace) -> int:
                 print(flush=True)
     result = delta.result
     assert result is not None
-    info, tokens_per_step = engine.info, len(result.token_ids) / result.steps if result.steps else None
+    info = engine.info
     note = speculation_note(result.backend) if result.speculated else None
     if args.json:
         fields = {name: value for name, value in asdict(result).items() if name != "logprobs"}
-        fields |= {"tokens_per_step": tokens_per_step, "speculation_note": note}
+        fields |= {"tokens_per_step": tokens_per_step(result), "speculation_note": note}
         fields |= {"model": info.model, "weights": info.weights, "max_batch": info.max_batch}
         print(json.dumps(fields), flush=True)
     if note:
         say(note)
-    say(f"{_timings(result, tokens_per_step, request)}, {info.weights} weights")
+    say(f"{_timings(result, request)}, {info.weights} weights")
     return 0
 
 
@@ -56,7 +56,7 @@ def _request(args: Namespace) -> Request:
     )
 
 
-def _timings(result: Result, tokens_per_step: float | None, request: Request) -> str:
+def _timings(result: Result, request: Request) -> str:
     parts = [f"{result.prompt_tokens:,} prompt tokens, {len(result.token_ids):,} new ({result.finish_reason})"]
     if result.first_token_ms is not None:
         parts.append(f"first token in {result.first_token_ms:,.1f} ms")
@@ -64,8 +64,8 @@ def _timings(result: Result, tokens_per_step: float | None, request: Request) ->
         parts.append(f"{result.tokens_per_second:,.1f} tokens/s")
     if not result.speculated:
         parts.append("speculation off")
-    elif tokens_per_step is not None:
-        parts.append(f"{tokens_per_step:.2f} tokens a step with speculation")
+    elif (per_step := tokens_per_step(result)) is not None:
+        parts.append(f"{per_step:.2f} tokens a step with speculation")
     if request.prediction is not None:
         accepted, rejected = result.accepted_prediction_tokens, result.rejected_prediction_tokens
         parts.append(f"{accepted:,} predicted tokens accepted, {rejected:,} rejected")

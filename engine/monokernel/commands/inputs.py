@@ -1,10 +1,10 @@
 """Reads the text that a command is given, however an editor or a shell saved it."""
 
-import codecs
 import sys
 from pathlib import Path
 
 from ..errors import RequestError
+from ..files import decode_text
 
 
 def read_stdin() -> str:
@@ -24,6 +24,6 @@ def read_prediction(path: Path, prompt: str) -> str:
 
 def _decode(data: bytes, source: str, field: str) -> str:
     try:
-        return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        return decode_text(data)
     except UnicodeDecodeError as error:
         raise RequestError(f"{source} is not UTF-8 text (see byte {error.start}).", field) from None

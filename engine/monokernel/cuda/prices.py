@@ -34,9 +34,9 @@ class Prices:
         return Price(*(round(cost * _TOKENS_PER_STEP * CERTAIN) for cost in (opening, each)))
 
 
-def step_seconds(decoder: Decoder, cache: Tensor, vocab: int, position: int, nodes: int, steps: int = _STEPS) -> float:
+def _step_seconds(decoder: Decoder, cache: Tensor, vocab: int, position: int, nodes: int) -> float:
     """The time of a step of this many nodes, by the GPU's clock. Known tokens stand in for drafts that are right."""
-    job = Job([0] * (position + steps * nodes), 1, Sampling(), vocab)
+    job = Job([0] * (position + _STEPS * nodes), 1, Sampling(), vocab)
     records = decoder.run([Sequence(job, cache, position, vocab)], nodes)
     return median(later.seconds_since(earlier) for earlier, later in pairwise(records[::nodes]))
 
@@ -48,7 +48,7 @@ def measure_prices(decoder: Decoder, cache: Tensor, vocab: int) -> Prices:
         return Prices()
     positions, opening, each = sorted({min(position, last) for position in _POSITIONS}), [], []
     for position in positions:
-        one, two, all_ = (step_seconds(decoder, cache, vocab, position, nodes) for nodes in (1, 2, decoder.width))
+        one, two, all_ = (_step_seconds(decoder, cache, vocab, position, nodes) for nodes in (1, 2, decoder.width))
         each.append(max(0.01, (all_ - two) / (decoder.width - 2) / one))
         opening.append(max(0.0, two / one - 1 - each[-1]))
     return Prices(tuple(positions), tuple(opening), tuple(each))

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Protocol
 from ..backend import Progress
 from ..choices import WEIGHT_FORMATS
 from ..errors import BackendError, BusyError
-from ..request import Request, Result
+from ..request import Request, Result, tokens_per_step
 from ..stream import Stream
 from .abort import Abort
 from .results import Run
@@ -149,7 +149,7 @@ class EngineLane:
             weights=engine.info.weights,
             speculation=result.speculated,
             batch=self.batch,
-            tokens_per_step=len(whole.times) / result.steps if result.steps else None,
+            tokens_per_step=tokens_per_step(result),
             total_tokens_per_second=_total_rate(answers) if self.batch > 1 else result.tokens_per_second,
         )
 

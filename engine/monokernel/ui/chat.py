@@ -59,8 +59,7 @@ async def answer(engine: Engine, body: ChatBody) -> EventStream:
 
     request = body.request()
     begins_thinking, stream = await asyncio.to_thread(submit, request)
-    speculated = body.speculate and engine.info.speculation
-    return EventStream(_events(engine, request, stream, begins_thinking, speculated), stream.cancel)
+    return EventStream(_events(engine, request, stream, begins_thinking), stream.cancel)
 
 
 def _begins_thinking(engine: Engine, request: Request) -> bool:
@@ -71,8 +70,9 @@ def _begins_thinking(engine: Engine, request: Request) -> bool:
 
 
 async def _events(
-    engine: Engine, request: Request, stream: Stream, begins_thinking: bool, speculated: bool
+    engine: Engine, request: Request, stream: Stream, begins_thinking: bool
 ) -> AsyncGenerator[Event, None]:
+    speculated = request.speculate and engine.info.speculation
     yield {
         "type": "accepted",
         "model": engine.info.model,

@@ -1,13 +1,16 @@
 """A decoder's architecture, free of any family's names."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
 Dtype = Literal["bfloat16", "float16", "float32"]
-Format = Literal["fp8", "int4"]
+Format = Literal["fp8", "int4", "mxfp4"]  # Only experts come in MXFP4.
 
-GROUP = 64  # Columns of a quantised matrix that share a scale.
-GROUP_BYTES: dict[Format, int] = {"fp8": 66, "int4": 36}  # The codes, the scale and any zero point.
+GROUP = 64  # Columns of a quantised matrix that share a scale,
+MX_GROUP = 32  # but in MXFP4.
+GROUP_BYTES: dict[Format, int] = {"fp8": 66, "int4": 36, "mxfp4": 34}  # GROUP codes, with scales and zero points.
+CLAMPED_GATE_SLOPE = 1.702
 
 
 @dataclass(frozen=True)
@@ -19,9 +22,25 @@ class Rope:
 
 
 @dataclass(frozen=True)
+class Experts:
+    """Many small MLPs in place of one. A router scores them, and a token takes the sum of the best few.
+
+    Their weights in that sum are the softmax of the scores.
+    """
+
+    count: int
+    active: int
+    intermediate: int
+    renormalise: bool = True  # Whether the softmax is over the chosen ones, or over all.
+    router_bias: bool = False
+    format: Format | None = None  # Of each expert's two matrices. The router is never quantised.
+    dense_layers: frozenset[int] = frozenset()  # These have a plain MLP instead.
+
+
+@dataclass(frozen=True)
 class ModelSpec:
     hidden: int
-    intermediate: int
+    intermediate: int  # Of a plain MLP.
     layers: int
     heads: int
     kv_heads: int
@@ -35,9 +54,14 @@ class ModelSpec:
     tied: bool = False
     qkv_bias: bool = False
     out_bias: bool = False
-    mlp_bias: bool = False
+    mlp_bias: bool = False  # Experts have one too.
     qk_norm: bool = False
-    layer_format: Format | None = None  # Of the layers' four matrices. None is unquantised.
+    sinks: bool = False  # Each head has one more score, a weight of the model, for a position whose value is zero.
+    # With a limit, an activation is g * sigmoid(CLAMPED_GATE_SLOPE * g) * (u + 1) in place of silu(gate) * up,
+    # where g is the gate capped at the limit, and u is up within plus and minus the limit.
+    gate_limit: float | None = None
+    experts: Experts | None = None
+    layer_format: Format | None = None  # Of attention's and a plain MLP's matrices. None is unquantised.
     head_format: Literal["fp8"] | None = None
 
     @property
@@ -49,25 +73,52 @@ class ModelSpec:
         return (self.heads + 2 * self.kv_heads) * self.head_dim
 
     @property
+    def format(self) -> Format | None:
+        """What the weights go by: a model with quantised experts may have plain attention."""
+        return self.layer_format or (self.experts.format if self.experts else None)
+
+    def experts_at(self, layer: int) -> Experts | None:
+        return None if self.experts is None or layer in self.experts.dense_layers else self.experts
+
+    @property
     def parameters_per_layer(self) -> int:
-        """The four matrices; norms and biases add less than 0.1%."""
-        return self.hidden * (self.qkv_dim + self.q_dim + 3 * self.intermediate)
+        """What a token reads of the average layer's matrices; norms and biases add less than 0.1%."""
+        return (self.parameters_per_token - self.vocab * self.hidden) // self.layers
 
     @property
     def parameters_per_token(self) -> int:
-        """What one decode step reads: the LM head, but only one row of the embedding table."""
-        return self.layers * self.parameters_per_layer + self.vocab * self.hidden
+        """What one decode step reads: the LM head and the active experts, but only one row of the embedding table."""
+        return sum(values for values, _ in self._matrices(active=True))
 
     def weight_bytes_per_token(self, value_bytes: int = 2) -> int:
         """`parameters_per_token` in bytes, as the kernel holds them. An unquantised value takes `value_bytes`."""
+        return sum(_size(*part, value_bytes) for part in self._matrices(active=True))
 
-        def size(values: int, format: Format | None) -> int:
-            return values * GROUP_BYTES[format] // GROUP if format else values * value_bytes
+    @property
+    def parameters(self) -> int:
+        return sum(values for values, _ in self._matrices(active=False)) + (not self.tied) * self.vocab * self.hidden
 
-        layers = size(self.layers * self.parameters_per_layer, self.layer_format)
-        return layers + size(self.vocab * self.hidden, self.head_format)
+    @property
+    def weight_bytes(self) -> int:
+        """Of the whole model as the kernel holds it, which keeps the embedding apart from even a tied LM head."""
+        return sum(_size(*part, 2) for part in self._matrices(active=False)) + 2 * self.vocab * self.hidden
+
+    def _matrices(self, active: bool) -> Iterator[tuple[int, Format | None]]:
+        """Counts of values, with their format."""
+        dense = len(self.experts.dense_layers) if self.experts else self.layers
+        yield self.vocab * self.hidden, self.head_format
+        yield self.layers * self.hidden * (self.qkv_dim + self.q_dim), self.layer_format
+        yield dense * 3 * self.hidden * self.intermediate, self.layer_format
+        if experts := self.experts:
+            routed, count = self.layers - dense, experts.active if active else experts.count
+            yield routed * experts.count * self.hidden, None
+            yield routed * count * 3 * self.hidden * experts.intermediate, experts.format
 
     def kv_values_per_token(self, position: int) -> int:
         """Cached keys and values that a decode step at `position` reads."""
         attended = sum(min(position + 1, window or position + 1) for window in self.windows)
         return attended * 2 * self.kv_heads * self.head_dim
+
+
+def _size(values: int, format: Format | None, value_bytes: int) -> int:
+    return values * GROUP_BYTES[format] // GROUP if format else values * value_bytes

@@ -9,6 +9,7 @@ from .backend import Backend, Progress
 from .choices import BACKENDS, CPU_MODEL, DEFAULT_CONTEXT_CAP, GPU_MODEL, MOST_BATCH
 from .errors import BackendError, DeviceLostError, RequestError
 from .faults import explain
+from .precision import format_name
 from .spec import ModelSpec
 from .weights import Weights
 
@@ -64,7 +65,7 @@ def build(
         notes.append("Speculation is off: this card has too little shared memory for several tokens of this model.")
     if backend.max_batch < (max_batch or 1):
         notes.append(f"Here the {backend.name} backend decodes {backend.max_batch} at a time, not {max_batch}.")
-    if (format := weights.spec.layer_format) and backend.name != "monokernel":
+    if (format := format_name(weights.spec)) and backend.name != "monokernel":
         notes.append(f"This backend expands the {format} weights to {backend.dtype}, so they save no time or memory.")
     elif backend.dtype != weights.spec.dtype:
         notes.append(f"The {weights.spec.dtype} weights run as {backend.dtype}, which suits this backend and device.")

@@ -16,6 +16,7 @@ from .files import Config
 from .generation import Generation
 from .hub import locate
 from .info import Info
+from .precision import format_name
 from .published import open_checkpoint
 from .quantise import check_format, quantise
 from .request import Request, Result
@@ -52,7 +53,7 @@ class Engine:
             model=model,
             backend=backend.name,
             device=backend.device,
-            weights=spec.layer_format or backend.dtype,
+            weights=format_name(spec) or backend.dtype,
             stored_weights=stored_format or backend.dtype,
             dtype=backend.dtype,
             real_weights=real_weights,
@@ -105,7 +106,7 @@ class Engine:
             tensors.spec,
             model=str(model),
             defaults=defaults,
-            stored_format=spec.layer_format,
+            stored_format=format_name(spec),
             note=note,
             max_queue=max_queue,
         )

@@ -10,7 +10,7 @@ class Info:
     model: str
     backend: str
     device: str
-    weights: str  # Their format: "fp8", "int4", or the dtype where they are unquantised.
+    weights: str  # Their format, such as "int4" or "fp8+mxfp4", or the dtype where they are unquantised.
     stored_weights: str  # What `weights` is when the model is not quantised at load.
     dtype: str  # Of activations and the KV cache, such as "bfloat16".
     real_weights: bool

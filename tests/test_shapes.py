@@ -5,12 +5,15 @@ from monokernel.hub import Source
 from monokernel.shapes import SHAPES
 
 PARAMETERS = {
+    "gpt-oss-20b": 20_914_757_184,
+    "gpt-oss-120b": 116_829_156_672,
     "llama-3.2-1b": 1_235_814_400,
     "qwen2.5-coder-0.5b": 494_032_768,
     "qwen2.5-coder-1.5b": 1_543_714_304,
     "qwen2.5-coder-7b": 7_615_616_512,
     "qwen3-0.6b": 596_049_920,
     "qwen3-1.7b": 1_720_574_976,
+    "qwen3-coder-30b-a3b": 30_532_122_624,
     "smollm2-135m": 134_515_008,
     "smollm2-1.7b": 1_711_376_384,
 }
@@ -20,8 +23,10 @@ PARAMETERS = {
 def test_a_shape_has_its_model_s_parameter_count(name):
     spec = SHAPES[name]
     vectors = 2 * spec.hidden + spec.qkv_bias * spec.qkv_dim + spec.qk_norm * 2 * spec.head_dim
-    embedding = 0 if spec.tied else spec.vocab * spec.hidden
-    assert spec.parameters_per_token + spec.layers * vectors + spec.hidden + embedding == PARAMETERS[name]
+    vectors += spec.out_bias * spec.hidden + spec.sinks * spec.heads
+    if experts := spec.experts:
+        vectors += experts.count * (experts.router_bias + spec.mlp_bias * (2 * experts.intermediate + spec.hidden))
+    assert spec.parameters + spec.layers * vectors + spec.hidden == PARAMETERS[name]
     assert spec.dtype == "bfloat16"
 
 

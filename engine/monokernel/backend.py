@@ -73,6 +73,11 @@ class Backend(Protocol):
         """What speculation has learnt of the model; zeros know nothing. None if the backend does not speculate."""
         ...
 
+    @property
+    def routed(self) -> "Tensor | None":
+        """int32 [layer, expert]: how often decode steps chose each since it was last zeroed. None if not counted."""
+        ...
+
     def decode(self, job: Job) -> Generator[Tokens, None, None]:
         """Runs a job until an end token (which is yielded), `max_tokens`, a cancel or `close()`.
 

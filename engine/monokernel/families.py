@@ -6,7 +6,7 @@ from dataclasses import replace
 from .files import Config
 from .formats.schemes import read_scheme
 from .rope import read_rope
-from .spec import Dtype, ModelSpec
+from .spec import CLAMPED_GATE_SLOPE, MX_GROUP, Dtype, Experts, Format, ModelSpec
 
 
 def read_spec(config: Config) -> ModelSpec:
@@ -18,7 +18,8 @@ def read_spec(config: Config) -> ModelSpec:
         raise config.wrong("hidden_act", "silu, the only activation supported")
     if config.get("rope_interleaved"):
         raise config.wrong("rope_interleaved", "false: interleaved RoPE is not supported")
-    return replace(FAMILIES[family](config), layer_format=scheme.format if scheme else None)
+    spec = FAMILIES[family](config)
+    return spec if scheme is None else _stored_as(scheme.format, spec, config)
 
 
 def llama(config: Config) -> ModelSpec:
@@ -28,7 +29,7 @@ def llama(config: Config) -> ModelSpec:
 
 def mistral(config: Config) -> ModelSpec:
     spec = _decoder(config, positions=131_072, kv_heads=8)
-    return replace(spec, windows=_windows(config, spec.layers, _window(config), first=0))
+    return replace(spec, windows=_windows(config, spec.layers, _window(config), range(spec.layers)))
 
 
 def qwen2(config: Config) -> ModelSpec:
@@ -40,12 +41,72 @@ def qwen3(config: Config) -> ModelSpec:
     return replace(_qwen(config, head_dim=128), qkv_bias=bias, out_bias=bias, qk_norm=True)
 
 
+def qwen3_moe(config: Config) -> ModelSpec:
+    spec, bias = _decoder(config, positions=32_768, kv_heads=4), config.flag("attention_bias")
+    window = _window(config) if config.flag("use_sliding_window") else 0
+    spec = replace(spec, qkv_bias=bias, out_bias=bias, qk_norm=True, windows=(window,) * spec.layers)
+    listed, step = config.get("mlp_only_layers", []), config.integer("decoder_sparse_step", 1)
+    if not isinstance(listed, list) or any(type(index) is not int for index in listed):
+        raise config.wrong("mlp_only_layers", "a list of layer numbers")
+    dense = frozenset(index for index in range(spec.layers) if index in listed or (index + 1) % step)
+    if len(dense) == spec.layers:
+        return spec
+    experts = _experts(config, active=8, intermediate=config.integer("moe_intermediate_size", 768))
+    return replace(spec, experts=replace(experts, renormalise=config.flag("norm_topk_prob"), dense_layers=dense))
+
+
+def gpt_oss(config: Config) -> ModelSpec:
+    absent = {"rope_theta": 150_000, "rope_parameters": _GPT_OSS_YARN, "rms_norm_eps": 1e-5}
+    config = replace(config, values={**config.values, **{key: config.get(key, value) for key, value in absent.items()}})
+    spec, bias = _decoder(config, positions=131_072, kv_heads=8, head_dim=64), config.flag("attention_bias", True)
+    if config.get("swiglu_alpha", CLAMPED_GATE_SLOPE) != CLAMPED_GATE_SLOPE:
+        raise config.wrong("swiglu_alpha", f"{CLAMPED_GATE_SLOPE}, the only slope supported")
+    return replace(
+        spec,
+        windows=_windows(config, spec.layers, _window(config, 128), range(0, spec.layers, 2)),
+        qkv_bias=bias,
+        out_bias=bias,
+        mlp_bias=True,
+        sinks=True,
+        gate_limit=config.number("swiglu_limit", 7),
+        experts=replace(_experts(config, active=4, intermediate=spec.intermediate), router_bias=True),
+    )
+
+
+_GPT_OSS_YARN = {"rope_type": "yarn", "factor": 32, "truncate": False, "original_max_position_embeddings": 4096}
+
 FAMILIES: dict[str, Callable[[Config], ModelSpec]] = {
+    "gpt_oss": gpt_oss,
     "llama": llama,
     "mistral": mistral,
     "qwen2": qwen2,
     "qwen3": qwen3,
+    "qwen3_moe": qwen3_moe,
 }
+
+
+def _stored_as(format: Format, spec: ModelSpec, config: Config) -> ModelSpec:
+    """MXFP4 is read for gpt-oss's experts alone, and gpt-oss in nothing else."""
+    experts = spec.experts and replace(spec.experts, format=format)
+    if (format == "mxfp4") != (config.get("model_type") == "gpt_oss"):
+        wanted = "another method: mxfp4 is read only for gpt_oss" if format == "mxfp4" else "mxfp4 for gpt_oss"
+        raise config.section("quantization_config").wrong("quant_method", wanted)
+    if format != "mxfp4":
+        return replace(spec, layer_format=format, experts=experts)
+    for key in ("hidden_size", "intermediate_size"):
+        if config.integer(key) % MX_GROUP:
+            raise config.wrong(key, f"a multiple of {MX_GROUP} for MXFP4")
+    return replace(spec, experts=experts, dtype="bfloat16")  # FP16 lacks the range of its scales.
+
+
+def _experts(config: Config, active: int, intermediate: int) -> Experts:
+    key = "num_experts" if config.get("num_local_experts") is None else "num_local_experts"
+    count = config.integer(key, 128)
+    if config.get("num_experts", count) != count:
+        raise config.wrong("num_experts", f"the same as num_local_experts ({count})")
+    if (active := config.integer("num_experts_per_tok", active)) > count:
+        raise config.wrong("num_experts_per_tok", f"at most {key} ({count})")
+    return Experts(count, active, intermediate)
 
 
 def _qwen(config: Config, head_dim: int | None = None) -> ModelSpec:
@@ -53,7 +114,7 @@ def _qwen(config: Config, head_dim: int | None = None) -> ModelSpec:
     if not config.flag("use_sliding_window"):
         return spec
     first = config.integer("max_window_layers", 28, minimum=0)
-    return replace(spec, windows=_windows(config, spec.layers, _window(config), first))
+    return replace(spec, windows=_windows(config, spec.layers, _window(config), range(first, spec.layers)))
 
 
 def _decoder(config: Config, positions: int, kv_heads: int | None = None, head_dim: int | None = None) -> ModelSpec:
@@ -93,14 +154,15 @@ def _dtype(config: Config) -> Dtype:
     return name
 
 
-def _window(config: Config) -> int:
-    """Absent means 4096, and null means none."""
-    return 0 if config.values.get("sliding_window", 4096) is None else config.integer("sliding_window", 4096)
+def _window(config: Config, absent: int = 4096) -> int:
+    """Null means none."""
+    return 0 if config.values.get("sliding_window", absent) is None else config.integer("sliding_window", absent)
 
 
-def _windows(config: Config, layers: int, window: int, first: int) -> tuple[int, ...]:
+def _windows(config: Config, layers: int, window: int, slide: range) -> tuple[int, ...]:
+    """The layers in `slide` have the window, unless the config lists each one's kind."""
     full, sliding = "full_attention", "sliding_attention"
-    kinds = config.get("layer_types", [sliding if index >= first else full for index in range(layers)])
+    kinds = config.get("layer_types", [sliding if index in slide else full for index in range(layers)])
     if not isinstance(kinds, list) or len(kinds) != layers or any(kind not in (full, sliding) for kind in kinds):
         raise config.wrong("layer_types", f"{layers} entries, each {full} or {sliding}")
     return tuple(window if kind == sliding else 0 for kind in kinds)

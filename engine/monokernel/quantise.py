@@ -12,13 +12,13 @@ from .errors import ModelError, RequestError
 from .formats import fp8, int4
 from .formats.matrix import Quantised
 from .spec import Format
-from .weights import MATRICES, Layer, QuantisedWeights, Weights
+from .weights import Layer, QuantisedWeights, RandomMxfp4, RandomWeights, Weights, matrices_at
 
 
 def check_format(wanted: str | None, stored: Format | None = None) -> None:
     if wanted is not None and wanted not in WEIGHT_FORMATS:
         raise RequestError(f"weights is {wanted!r}; use {' or '.join(WEIGHT_FORMATS)}, or leave it out", "weights")
-    if wanted and stored and wanted != stored:
+    if wanted and stored not in (None, wanted, "mxfp4"):  # MXFP4 comes with plain attention, and stays as it is.
         raise RequestError(
             f"weights is {wanted}, but this checkpoint is already {stored}, and quantising twice adds both errors; "
             "leave the option out, or load the BF16 or FP16 release",
@@ -27,8 +27,10 @@ def check_format(wanted: str | None, stored: Format | None = None) -> None:
 
 
 def quantise(weights: Weights, format: str | None) -> Weights:
-    """The layers in `format`, and the LM head in FP8. Layers that are in `format` already stay as they are."""
-    check_format(format, weights.spec.layer_format)
+    """The layers in `format`, and the LM head in FP8. What is quantised already stays as it is."""
+    check_format(format, weights.spec.format)
+    if isinstance(weights, RandomWeights) and weights.spec.experts and weights.spec.experts.format == "mxfp4":
+        weights = RandomMxfp4(weights)
     return weights if format is None else _AtLoad(weights, cast(Format, format))
 
 
@@ -36,7 +38,9 @@ class _AtLoad(QuantisedWeights):
     def __init__(self, source: Weights, format: Format) -> None:
         self._source = source
         self._calibrations: dict[tuple[torch.device, torch.dtype], Calibration] = {}
-        self.spec = replace(source.spec, layer_format=format, head_format="fp8", tied=False)
+        experts = source.spec.experts
+        experts = experts and replace(experts, format=experts.format or format)
+        self.spec = replace(source.spec, layer_format=format, head_format="fp8", tied=False, experts=experts)
 
     def embedding(self, device: torch.device, dtype: torch.dtype) -> Tensor:
         return self._source.embedding(device, dtype)
@@ -47,17 +51,33 @@ class _AtLoad(QuantisedWeights):
     def quantised_layer(
         self, index: int, device: torch.device, dtype: torch.dtype
     ) -> tuple[Layer, dict[str, Quantised]]:
-        if isinstance(self._source, QuantisedWeights):
+        if isinstance(self._source, QuantisedWeights) and self._source.spec.layer_format:
             return self._source.quantised_layer(index, device, dtype)
+        names = matrices_at(self.spec, index)
         if self.spec.layer_format == "fp8":
             layer = self._source.layer(index, device, dtype)
-            matrices = {name: fp8.quantise(getattr(layer, name)) for name in MATRICES}
+            matrices = {name: fp8.quantise(getattr(layer, name)) for name in names}
         else:
             layer, power = self._calibration(device, dtype).balanced(index)
-            matrices = {name: int4.quantise(getattr(layer, name), power[name]) for name in MATRICES}
+            matrices = {name: int4.quantise(getattr(layer, name), power[name]) for name in names}
         for matrix in matrices.values():
             _check(matrix, f"Layer {index}")
         return Layer.without_matrices(layer.vectors()), matrices
+
+    def quantised_expert(
+        self, layer: int, index: int, device: torch.device, dtype: torch.dtype
+    ) -> dict[str, Quantised]:
+        if isinstance(self._source, QuantisedWeights):
+            return self._source.quantised_expert(layer, index, device, dtype)
+        if self.spec.layer_format == "fp8":
+            expert = self._source.expert(layer, index, device, dtype)
+            matrices = {name: fp8.quantise(matrix) for name, matrix in expert.items()}
+        else:
+            expert, power = self._calibration(device, dtype).balanced_expert(layer, index)
+            matrices = {name: int4.quantise(matrix, power[name]) for name, matrix in expert.items()}
+        for matrix in matrices.values():
+            _check(matrix, f"Expert {index} of layer {layer}")
+        return matrices
 
     def quantised_head(self, device: torch.device, dtype: torch.dtype) -> Quantised:
         power = self._calibration(device, dtype).head_power()

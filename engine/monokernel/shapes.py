@@ -23,6 +23,24 @@ _LLAMA3 = {
         "original_max_position_embeddings": 8192,
     },
 }
+_QWEN3_MOE = {
+    **_QWEN3,
+    "model_type": "qwen3_moe",
+    "max_position_embeddings": 262_144,
+    "rope_theta": 1e7,
+    "head_dim": 128,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+    "tie_word_embeddings": False,
+}
+_GPT_OSS = {
+    "model_type": "gpt_oss",
+    "vocab_size": 201_088,
+    "tie_word_embeddings": False,
+    "quantization_config": {"quant_method": "mxfp4"},
+}
 _SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 
 
@@ -32,12 +50,15 @@ def _shape(series: dict[str, Any], *sizes: int, **changes: Any) -> ModelSpec:
 
 
 SHAPES: dict[str, ModelSpec] = {
+    "gpt-oss-20b": _shape(_GPT_OSS, 2880, 2880, 24, 64, 8, num_local_experts=32),
+    "gpt-oss-120b": _shape(_GPT_OSS, 2880, 2880, 36, 64, 8, num_local_experts=128),
     "llama-3.2-1b": _shape(_LLAMA3, 2048, 8192, 16, 32, 8),
     "qwen2.5-coder-0.5b": _shape(_QWEN2, 896, 4864, 24, 14, 2),
     "qwen2.5-coder-1.5b": _shape(_QWEN2, 1536, 8960, 28, 12, 2),
     "qwen2.5-coder-7b": _shape(_QWEN2, 3584, 18944, 28, 28, 4, vocab_size=152_064, tie_word_embeddings=False),
     "qwen3-0.6b": _shape(_QWEN3, 1024, 3072, 28, 16, 8),
     "qwen3-1.7b": _shape(_QWEN3, 2048, 6144, 28, 16, 8),
+    "qwen3-coder-30b-a3b": _shape(_QWEN3_MOE, 2048, 6144, 48, 32, 4),
     "smollm2-135m": _shape(_SMOLLM2, 576, 1536, 30, 9, 3, rope_theta=100_000),
     "smollm2-1.7b": _shape(_SMOLLM2, 2048, 8192, 24, 32, 32, rope_theta=130_000),
 }

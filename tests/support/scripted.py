@@ -53,6 +53,7 @@ class ScriptedBackend:
         max_batch=1,
         judge=None,
     ):
+        self.routed = None
         self.successors = torch.zeros(1) if speculate else None
         self.max_batch, self.judge = max_batch, judge or _by_prediction
         self.script, self.rate, self.batch, self.context, self.device = script, rate, batch, context, device

@@ -32,6 +32,7 @@ class CompiledBackend:
     name = "compiled"
     max_batch = 1
     successors = None
+    routed = None
 
     # Not inference_mode: the first capture makes tensors that every later capture in the process writes to.
     @torch.no_grad()

@@ -23,6 +23,7 @@ class TransformersBackend:
     name = "transformers"
     max_batch = 1
     successors = None
+    routed = None
 
     def __init__(self, weights: Weights, context: int, device: torch.device, progress: Progress | None = None) -> None:
         if find_spec("transformers") is None:

@@ -47,6 +47,8 @@ class EagerBackend:
         speculate: bool = True,
     ) -> None:
         self.successors = empty_successors(weights.spec.vocab, torch.device("cpu")) if speculate else None
+        experts = weights.spec.experts
+        self.routed = torch.zeros(weights.spec.layers, experts.count, dtype=torch.int32) if experts else None
         self.context = context
         self.device = device_name(device)
         self.dtype = working_dtype(weights.spec.dtype, device)
@@ -64,7 +66,7 @@ class EagerBackend:
         with suppress(GeneratorExit):  # A closed job's keys and values are as good as a finished one's.
             while len(tokens) < end and not job.cancelled.is_set():
                 fed = tokens[done : done + chunk]
-                residual = self._forward(fed, cache, done)
+                residual = self._forward(fed, cache, done, self.routed if done >= len(job.prompt) else None)
                 done += len(fed)
                 if done < len(tokens):
                     continue
@@ -77,6 +79,8 @@ class EagerBackend:
         self._cache.commit(cache, tokens[:done])
 
     @torch.inference_mode()
-    def _forward(self, tokens: Sequence[int], cache: Tensor, start: int) -> Tensor:
-        forward = widened.forward if widened.pays(self._model, len(tokens)) else Model.forward
-        return forward(self._model, torch.tensor(tokens, device=self._device), cache, start)
+    def _forward(self, tokens: Sequence[int], cache: Tensor, start: int, routed: Tensor | None) -> Tensor:
+        ids = torch.tensor(tokens, device=self._device)
+        if widened.pays(self._model, len(tokens)):
+            return widened.forward(self._model, ids, cache, start)
+        return self._model.forward(ids, cache, start, routed)

@@ -1,5 +1,7 @@
 """The forward pass. It rounds where the kernel does: products take 16-bit inputs, and the residual stays FP32."""
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -7,6 +9,8 @@ from torch import Tensor
 from ..backend import Progress
 from ..spec import ModelSpec
 from ..weights import Layer, Weights
+from .experts import Fetch, mix_experts
+from .gate import activate
 
 
 def rope_table(spec: ModelSpec, context: int, device: torch.device) -> Tensor:
@@ -39,43 +43,78 @@ def before_attention(spec: ModelSpec, layer: Layer, residual: Tensor, rope: Tens
     return heads[: spec.heads], torch.unflatten(heads[spec.heads :], 0, (2, -1))
 
 
-def attend(queries: Tensor, new: Tensor, cache: Tensor, start: int, window: int) -> Tensor:
+def attend(queries: Tensor, new: Tensor, cache: Tensor, start: int, window: int, sinks: Tensor | None = None) -> Tensor:
     """Append `new` to a layer's cache at position `start`, and attend. Returns [token, head, channel]."""
     count = queries.shape[1]
     end, first = start + count, max(0, start + 1 - window) if window else 0
     cache[:, :, start:end] = new
     keys, values = cache[:, None, :, first:end]
     if cache.is_cuda and cache.element_size() == 2 and torch.backends.cuda.is_flash_attention_available():
-        return _flash(queries[None], keys, values, window)
-    if count == 1:  # The queries that share a KV head go in as one block, which the CPU multiplies far faster.
-        grouped = queries.reshape(1, keys.shape[1], -1, queries.shape[-1])
-        return F.scaled_dot_product_attention(grouped, keys, values).reshape(1, len(queries), -1)
+        mixed, mass = _flash(queries[None], keys, values, window)
+        return mixed if sinks is None else _drain(mixed, mass, sinks)
     slides = 0 < window < end - first
     mask = None
-    if slides or start > 0:
+    if count > 1 and (slides or start > 0 or sinks is not None):
         own = torch.arange(start, end, device=cache.device)
         behind = own[:, None] - torch.arange(first, end, device=cache.device)
         mask = (behind >= 0) & (behind < (window or end))
-    causal = mask is None
-    mixed = F.scaled_dot_product_attention(queries[None], keys, values, mask, is_causal=causal, enable_gqa=True)
-    return mixed[0].transpose(0, 1)
+    if count == 1:  # The queries that share a KV head go in as one block, which the CPU multiplies far faster.
+        grouped = queries.reshape(1, keys.shape[1], -1, queries.shape[-1])
+        mixed = F.scaled_dot_product_attention(grouped, keys, values).reshape(1, len(queries), -1)
+    else:
+        causal = mask is None
+        mixed = F.scaled_dot_product_attention(queries[None], keys, values, mask, is_causal=causal, enable_gqa=True)
+        mixed = mixed[0].transpose(0, 1)
+    return mixed if sinks is None else _drain(mixed, _mass(queries, keys[0], mask), sinks)
 
 
-def _flash(queries: Tensor, keys: Tensor, values: Tensor, window: int) -> Tensor:
-    """The public call can't give FlashAttention an offset or a window, and may pick cuDNN, which plans every shape."""
+def _mass(queries: Tensor, keys: Tensor, mask: Tensor | None) -> Tensor:
+    """The log-sum-exp of the scores, [head, token]. A KV head at a time, since they grow with the context."""
+    masses = []
+    for group, own in zip(queries.chunk(len(keys)), keys, strict=True):
+        scores = (group.float() * queries.shape[-1] ** -0.5) @ own.float().T
+        masses.append((scores if mask is None else scores.masked_fill_(~mask, -torch.inf)).logsumexp(-1))
+    return torch.cat(masses)
+
+
+def _drain(mixed: Tensor, mass: Tensor, sinks: Tensor) -> Tensor:
+    """A sink takes its share of the softmax, and adds nothing."""
+    return (mixed * torch.sigmoid(mass.T - sinks)[..., None]).to(mixed.dtype)
+
+
+def _flash(queries: Tensor, keys: Tensor, values: Tensor, window: int) -> tuple[Tensor, Tensor]:
+    """Attention, and its `_mass`.
+
+    The public call can't give FlashAttention an offset or a window, and may pick cuDNN, which plans every shape.
+    """
     q, k, v = (part.transpose(1, 2) for part in (queries, keys, values))
     reach = {"window_size_left": window - 1, "window_size_right": 0} if window else {}
-    mixed: Tensor = torch.ops.aten._flash_attention_forward(
+    mixed, mass, *_ = torch.ops.aten._flash_attention_forward(
         q, k, v, None, None, q.shape[1], k.shape[1], 0.0, True, False, **reach
-    )[0]
-    return mixed[0]
+    )
+    return mixed[0], mass[0]
 
 
-def after_attention(spec: ModelSpec, layer: Layer, residual: Tensor, mixed: Tensor) -> Tensor:
-    residual = residual + F.linear(mixed.flatten(1), layer.out, layer.out_bias)
-    x = rms_norm(residual, layer.mlp_norm, spec.rms_eps).to(layer.gate_up.dtype)
-    gate, up = F.linear(x, layer.gate_up, layer.gate_up_bias).chunk(2, -1)
-    return residual + F.linear(F.silu(gate) * up, layer.down, layer.down_bias)
+def add_attention(spec: ModelSpec, layer: Layer, residual: Tensor, mixed: Tensor) -> Tensor:
+    return residual + F.linear(mixed.flatten(1), layer.out, layer.out_bias)
+
+
+def after_attention(
+    spec: ModelSpec,
+    layer: Layer,
+    residual: Tensor,
+    mixed: Tensor,
+    fetch: Fetch | None = None,
+    tally: Tensor | None = None,
+) -> Tensor:
+    """The rest of a layer. A routed one needs `fetch`."""
+    residual = add_attention(spec, layer, residual, mixed)
+    x = rms_norm(residual, layer.mlp_norm, spec.rms_eps).to(layer.out.dtype)
+    if layer.router is not None:
+        assert fetch is not None
+        return residual + mix_experts(spec, layer, x, fetch, tally=tally)
+    inner = activate(spec, F.linear(x, layer.gate_up, layer.gate_up_bias))
+    return residual + F.linear(inner, layer.down, layer.down_bias)
 
 
 class Model:
@@ -88,18 +127,32 @@ class Model:
         self.final_norm = weights.final_norm(device, dtype)
         self.rope = rope_table(spec, context, device)
         self.layers: list[Layer] = []
+        self.experts: list[list[dict[str, Tensor]]] = []
         for index in range(spec.layers):
             self.layers.append(weights.layer(index, device, dtype))
+            count = experts.count if (experts := spec.experts_at(index)) else 0
+            self.experts.append([weights.expert(index, each, device, dtype) for each in range(count)])
             if progress:
                 progress("Loading weights", index + 1, spec.layers)
 
-    def forward(self, tokens: Tensor, cache: Tensor, start: int) -> Tensor:
-        """The last layer's residual for tokens at positions from `start`, whose keys and values join `cache`."""
+    def forward(self, tokens: Tensor, cache: Tensor, start: int, routed: Tensor | None = None) -> Tensor:
+        """The last layer's residual for tokens at positions from `start`, whose keys and values join `cache`.
+
+        `routed` [layer, expert] gains the routers' choices.
+        """
         residual, rope = self.embedding[tokens].float(), self.rope[start : start + len(tokens)]
-        for layer, layer_cache, window in zip(self.layers, cache, self.spec.windows, strict=True):
+        for index, layer in enumerate(self.layers):
             queries, new = before_attention(self.spec, layer, residual, rope)
-            residual = after_attention(self.spec, layer, residual, attend(queries, new, layer_cache, start, window))
+            mixed = attend(queries, new, cache[index], start, self.spec.windows[index], layer.sinks)
+            tally = None if routed is None else routed[index]
+            residual = after_attention(self.spec, layer, residual, mixed, partial(self.fetch, index), tally)
         return residual
+
+    def fetch(self, layer: int, ids: list[int]) -> tuple[Tensor, Tensor]:
+        """A layer's `Fetch`, for one expert at a time."""
+        (index,) = ids
+        expert = self.experts[layer][index]
+        return expert["gate_up"][None], expert["down"][None]
 
     def logits(self, residual: Tensor) -> Tensor:
         return F.linear(rms_norm(residual, self.final_norm, self.spec.rms_eps).to(self.head.dtype), self.head).float()

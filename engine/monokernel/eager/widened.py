@@ -4,6 +4,8 @@ Decoding there is still fastest in BF16, since it waits on memory. Prefill waits
 faster in FP32, so it widens one layer at a time.
 """
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -22,10 +24,15 @@ def forward(model: Model, tokens: Tensor, cache: Tensor, start: int) -> Tensor:
     """As `Model.forward`."""
     spec, end = model.spec, start + len(tokens)
     residual = model.embedding[tokens].float()
-    for narrow, layer_cache, window in zip(model.layers, cache, spec.windows, strict=True):
+    for index, (narrow, layer_cache) in enumerate(zip(model.layers, cache, strict=True)):
         layer = Layer(**{name: part.float() for name, part in vars(narrow).items() if part is not None})
         queries, new = before_attention(spec, layer, residual, model.rope[start:end])
-        mixed = attend(queries, new, layer_cache[:, :, :end].float(), start, window)
+        mixed = attend(queries, new, layer_cache[:, :, :end].float(), start, spec.windows[index], layer.sinks)
         layer_cache[:, :, start:end] = new
-        residual = after_attention(spec, layer, residual, mixed)
+        residual = after_attention(spec, layer, residual, mixed, partial(_fetch, model, index))
     return residual
+
+
+def _fetch(model: Model, layer: int, ids: list[int]) -> tuple[Tensor, Tensor]:
+    gate_up, down = model.fetch(layer, ids)
+    return gate_up.float(), down.float()

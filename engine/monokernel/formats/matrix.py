@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..spec import GROUP, Format
+from ..spec import GROUP, MX_GROUP, Format
 
 __all__ = ["GROUP", "SCALE_LIMIT", "Format", "Quantised", "group_count", "grouped", "slabs", "stack"]
 
@@ -17,18 +17,23 @@ _SLAB_VALUES = {"cpu": 1 << 18, "cuda": 1 << 25}  # A CPU's cache; enough to hid
 
 @dataclass(frozen=True)
 class Quantised:
-    """Each GROUP columns of a row share a scale. A row's last group may be short."""
+    """Each GROUP columns of a row share a scale, and a row's last group may be short.
+
+    In MXFP4 each MX_GROUP columns do, and the scales are BF16 powers of two, of any size.
+    """
 
     format: Format
-    codes: Tensor  # uint8 [rows, columns]: an E4M3 byte that is never NaN, or a value from 0 to 15.
+    codes: Tensor  # uint8 [rows, columns]: an E4M3 byte that is never NaN, a value from 0 to 15, or an E2M1 nibble.
     scales: Tensor  # BF16 or FP16 [rows, groups], smaller than SCALE_LIMIT in size. Wider scales are repeated.
     zeros: Tensor | None = None  # int4 only: uint8 [rows, groups], from 0 to 16.
 
     def dequantise(self) -> Tensor:
-        """e4m3(code) * scale or (code - zero) * scale, rounded once to the scales' dtype, as in the kernel."""
+        """float(code) * scale or (code - zero) * scale, rounded once to the scales' dtype, as in the kernel."""
         plain = torch.empty_like(self.codes, dtype=self.scales.dtype)
         for rows in slabs(plain):
-            if self.zeros is None:
+            if self.format == "mxfp4":
+                values = torch.unflatten(_e2m1(self.codes[rows]), -1, (-1, MX_GROUP))
+            elif self.zeros is None:
                 values = grouped(self.codes[rows].view(torch.float8_e4m3fn).float())
             else:
                 values = grouped(self.codes[rows].float()).sub_(self.zeros[rows, :, None])
@@ -37,11 +42,19 @@ class Quantised:
 
     def flaw(self) -> str | None:
         """What makes this matrix unfit to run, if anything does."""
+        if self.format == "mxfp4":
+            return None if self.scales.isfinite().all() else "a scale that is not a number"
         if not (self.scales.abs() < SCALE_LIMIT).all():
             return f"a scale that is not a number smaller than {SCALE_LIMIT}"
         if self.format == "fp8" and (self.codes & 0x7F).max() == 0x7F:
             return "a weight that is not a number"
         return None
+
+
+def _e2m1(codes: Tensor) -> Tensor:
+    """At the top of an FP16's mantissa and the bottom of its exponent, a code's bits mean its value over 2**14."""
+    bits = codes.to(torch.int16)
+    return ((bits & 8) << 12 | (bits & 7) << 9).view(torch.float16).float().mul_(2**14)
 
 
 def stack(parts: Sequence[Quantised]) -> Quantised:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from ..errors import ModelError
 from ..files import Config
-from ..spec import GROUP, Format
+from ..spec import GROUP, MX_GROUP, Format
 
 _ATTENTION, _MLP = ("q", "k", "v", "o"), ("gate", "up", "down")
 _PROJECTIONS = (*(f"self_attn.{name}_proj" for name in _ATTENTION), *(f"mlp.{name}_proj" for name in _MLP))
@@ -19,13 +19,13 @@ class Scheme:
     """How a published checkpoint stores each projection."""
 
     name: str
-    layout: Literal["fp8", "awq", "gptq", "gptq_v2", "packed", "packed_symmetric"]
+    layout: Literal["fp8", "awq", "gptq", "gptq_v2", "packed", "packed_symmetric", "mxfp4"]
     rows: int | None = 1  # That share a scale. None is all of them.
     columns: int | None = None
 
     @property
     def format(self) -> Format:
-        return "fp8" if self.layout == "fp8" else "int4"
+        return "fp8" if self.layout == "fp8" else "mxfp4" if self.layout == "mxfp4" else "int4"
 
 
 def read_scheme(config: Config) -> Scheme | None:
@@ -64,6 +64,10 @@ def _fp8(settings: Config) -> Scheme:
 
 def _fbgemm(settings: Config) -> Scheme:
     return Scheme("FBGEMM FP8", "fp8")
+
+
+def _mxfp4(settings: Config) -> Scheme:
+    return Scheme("MXFP4", "mxfp4", columns=MX_GROUP)
 
 
 def _awq(settings: Config) -> Scheme:
@@ -134,6 +138,7 @@ _METHODS: dict[str, Callable[[Config], Scheme]] = {
     "fbgemm_fp8": _fbgemm,
     "fp8": _fp8,
     "gptq": _gptq,
+    "mxfp4": _mxfp4,
 }
 
 

@@ -8,7 +8,16 @@ from monokernel import ModelError
 from monokernel.eager.model import Model, cache_shape
 from monokernel.families import read_spec
 from monokernel.files import Config
-from tests.support.checkpoints import TINY, edit_json, load_weights, reference_logits, save_checkpoint
+from tests.support.checkpoints import (
+    MXFP4,
+    TINY,
+    edit_json,
+    load_weights,
+    reference_logits,
+    reference_margins,
+    save_checkpoint,
+    store_as_mxfp4,
+)
 
 CPU = torch.device("cpu")
 IDS = torch.randint(320, (310,), generator=torch.Generator().manual_seed(0))
@@ -53,6 +62,41 @@ def spec_of(family="llama", without=(), **changes):
 )
 def test_logits_match_transformers(tmp_path, family, config):
     assert_matches_transformers(save_checkpoint(tmp_path, family, **config))
+
+
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [
+        ("qwen3_moe", {"head_dim": 32}),
+        ("qwen3_moe", {"fused": True, "moe_intermediate_size": 32, "norm_topk_prob": False, "shard_size": "100KB"}),
+        ("qwen3_moe", {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]}),
+        ("qwen3_moe", {"attention_bias": True, "use_sliding_window": True, "sliding_window": 20}),
+        ("gpt_oss", {}),
+        # Square matrices, as in the real models, don't show by their shape which way round they are.
+        ("gpt_oss", {"intermediate_size": 64, "num_hidden_layers": 3, "swiglu_limit": 7.0, "attention_bias": False}),
+        ("mxfp4", {"intermediate_size": 96}),
+    ],
+)
+def test_routed_logits_match_transformers(tmp_path, family, config):
+    if family == "mxfp4":
+        folder = store_as_mxfp4(save_checkpoint(tmp_path, "gpt_oss", **config))
+    else:
+        folder = save_checkpoint(tmp_path, family, **config)
+    # Scores differ by about 1e-6, so no expert is chosen by rounding, and every position must agree.
+    assert reference_margins(folder, IDS.tolist()).min() > 1e-5, "a near-tie: save it with another seed"
+    assert_matches_transformers(folder)
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_a_routed_family_s_absent_settings_are_transformers(family):
+    given = {"model_type": family, "hidden_size": 512, "num_attention_heads": 16}
+    given |= {key: TINY[key] for key in ("intermediate_size", "num_hidden_layers", "vocab_size")}
+    assert read_spec(Config(given)) == read_spec(Config(transformers.AutoConfig.for_model(**given).to_dict()))
+
+
+def test_either_name_counts_the_experts_and_a_model_may_have_no_routed_layer():
+    assert spec_of("qwen3_moe", num_experts=9) == spec_of("qwen3_moe", num_local_experts=9) != spec_of("qwen3_moe")
+    assert spec_of("qwen3_moe", mlp_only_layers=[1], decoder_sparse_step=2).experts is None
 
 
 def test_rope_base_is_found_in_the_old_and_the_new_layout(tmp_path):
@@ -134,6 +178,14 @@ def test_dtype_outranks_torch_dtype():
         ({"head_dim": 15}, "head_dim"),
         ({"tie_word_embeddings": "false"}, "tie_word_embeddings"),
         ({"dtype": "int8"}, "int8"),
+        ({"model_type": "qwen3_moe", "num_experts": 4}, r"num_experts_per_tok.*at most num_experts \(4\)"),
+        ({"model_type": "qwen3_moe", "num_experts": 16, "num_local_experts": 32}, "the same as num_local_experts"),
+        ({"model_type": "qwen3_moe", "mlp_only_layers": "0"}, "mlp_only_layers"),
+        ({"model_type": "qwen3_moe", "quantization_config": MXFP4}, "mxfp4 is read only for gpt_oss"),
+        ({"model_type": "gpt_oss", "quantization_config": {"quant_method": "awq"}}, "awq.*mxfp4 for gpt_oss"),
+        ({"model_type": "gpt_oss", "quantization_config": MXFP4, "intermediate_size": 48}, "multiple of 32"),
+        ({"model_type": "gpt_oss", "swiglu_alpha": 1}, "swiglu_alpha"),
+        ({"model_type": "gpt_oss", "swiglu_limit": -7}, "swiglu_limit"),
         ({"model_type": "mistral", "layer_types": ["linear_attention"] * 2}, "layer_types"),
     ],
 )

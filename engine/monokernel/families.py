@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from .files import Config
-from .formats.schemes import read_scheme
+from .formats.schemes import check_unmixed, read_scheme
 from .rope import read_rope
 from .spec import CLAMPED_GATE_SLOPE, MX_GROUP, Dtype, Experts, Format, ModelSpec
 
@@ -19,7 +19,10 @@ def read_spec(config: Config) -> ModelSpec:
     if config.get("rope_interleaved"):
         raise config.wrong("rope_interleaved", "false: interleaved RoPE is not supported")
     spec = FAMILIES[family](config)
-    return spec if scheme is None else _stored_as(scheme.format, spec, config)
+    if scheme:
+        spec = _stored_as(scheme.format, spec, config)
+        check_unmixed(config, spec)
+    return spec
 
 
 def llama(config: Config) -> ModelSpec:

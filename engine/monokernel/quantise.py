@@ -1,18 +1,15 @@
 """Quantises any model's weights as they are loaded."""
 
-from dataclasses import replace
-from typing import cast
-
 import torch
-from torch import Tensor
 
 from .calibration import Calibration
 from .choices import WEIGHT_FORMATS
 from .errors import ModelError, RequestError
 from .formats import fp8, int4
 from .formats.matrix import Quantised
+from .precision import quantised_spec
 from .spec import Format
-from .weights import Layer, QuantisedWeights, RandomMxfp4, RandomWeights, Weights, matrices_at
+from .weights import Layer, PartlyQuantised, QuantisedWeights, RandomMxfp4, RandomWeights, Weights, matrices_at
 
 
 def check_format(wanted: str | None, stored: Format | None = None) -> None:
@@ -31,31 +28,23 @@ def quantise(weights: Weights, format: str | None) -> Weights:
     check_format(format, weights.spec.format)
     if isinstance(weights, RandomWeights) and weights.spec.experts and weights.spec.experts.format == "mxfp4":
         weights = RandomMxfp4(weights)
-    return weights if format is None else _AtLoad(weights, cast(Format, format))
+    return weights if format is None else _AtLoad(weights, format)
 
 
-class _AtLoad(QuantisedWeights):
-    def __init__(self, source: Weights, format: Format) -> None:
-        self._source = source
+class _AtLoad(PartlyQuantised):
+    def __init__(self, source: Weights, format: str) -> None:
+        super().__init__(source)
         self._calibrations: dict[tuple[torch.device, torch.dtype], Calibration] = {}
-        experts = source.spec.experts
-        experts = experts and replace(experts, format=experts.format or format)
-        self.spec = replace(source.spec, layer_format=format, head_format="fp8", tied=False, experts=experts)
-
-    def embedding(self, device: torch.device, dtype: torch.dtype) -> Tensor:
-        return self._source.embedding(device, dtype)
-
-    def final_norm(self, device: torch.device, dtype: torch.dtype) -> Tensor:
-        return self._source.final_norm(device, dtype)
+        self.spec = quantised_spec(source.spec, format)
 
     def quantised_layer(
         self, index: int, device: torch.device, dtype: torch.dtype
     ) -> tuple[Layer, dict[str, Quantised]]:
-        if isinstance(self._source, QuantisedWeights) and self._source.spec.layer_format:
-            return self._source.quantised_layer(index, device, dtype)
+        if isinstance(self._rest, QuantisedWeights) and self._rest.spec.layer_format:
+            return self._rest.quantised_layer(index, device, dtype)
         names = matrices_at(self.spec, index)
         if self.spec.layer_format == "fp8":
-            layer = self._source.layer(index, device, dtype)
+            layer = self._rest.layer(index, device, dtype)
             matrices = {name: fp8.quantise(getattr(layer, name)) for name in names}
         else:
             layer, power = self._calibration(device, dtype).balanced(index)
@@ -67,10 +56,10 @@ class _AtLoad(QuantisedWeights):
     def quantised_expert(
         self, layer: int, index: int, device: torch.device, dtype: torch.dtype
     ) -> dict[str, Quantised]:
-        if isinstance(self._source, QuantisedWeights):
-            return self._source.quantised_expert(layer, index, device, dtype)
+        if isinstance(self._rest, QuantisedWeights):
+            return self._rest.quantised_expert(layer, index, device, dtype)
         if self.spec.layer_format == "fp8":
-            expert = self._source.expert(layer, index, device, dtype)
+            expert = self._rest.expert(layer, index, device, dtype)
             matrices = {name: fp8.quantise(matrix) for name, matrix in expert.items()}
         else:
             expert, power = self._calibration(device, dtype).balanced_expert(layer, index)
@@ -81,13 +70,13 @@ class _AtLoad(QuantisedWeights):
 
     def quantised_head(self, device: torch.device, dtype: torch.dtype) -> Quantised:
         power = self._calibration(device, dtype).head_power()
-        head = fp8.quantise_finely(self._source.head(device, dtype), power)
+        head = fp8.quantise_finely(self._rest.head(device, dtype), power)
         _check(head, "The LM head")
         return head
 
     def _calibration(self, device: torch.device, dtype: torch.dtype) -> Calibration:
         if (device, dtype) not in self._calibrations:
-            self._calibrations[device, dtype] = Calibration(self._source, device, dtype)
+            self._calibrations[device, dtype] = Calibration(self._rest, device, dtype)
         return self._calibrations[device, dtype]
 
 

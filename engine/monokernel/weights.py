@@ -132,7 +132,12 @@ class RandomWeights:
     seed: int = 0
 
     def embedding(self, device: torch.device, dtype: torch.dtype) -> Tensor:
-        return self._noise(-1, device, dtype).matrix(self.spec.vocab, self.spec.hidden)
+        spec, noise = self.spec, self._noise(-1, device, dtype)
+        if spec.experts is None or spec.tied:
+            return noise.matrix(spec.vocab, spec.hidden)
+        # Layer by layer, attention draws all tokens' residuals toward their mean, until every token wakes the same
+        # experts. An embedding that grows with the depth keeps its own against that.
+        return noise.normal((spec.vocab, spec.hidden), 0.0, spec.layers / 6)
 
     def layer(self, index: int, device: torch.device, dtype: torch.dtype) -> Layer:
         spec, noise = self.spec, self._noise(index, device, dtype)
@@ -172,8 +177,8 @@ class RandomWeights:
         return _Noise(torch.Generator(device).manual_seed(self.seed * 4096 + part + 3 + (expert + 1) * 2**20), dtype)
 
 
-class ExpertsQuantised(QuantisedWeights):
-    """Weights that are plain but for their experts."""
+class PartlyQuantised(QuantisedWeights):
+    """Takes from `rest` whatever its spec leaves unquantised."""
 
     def __init__(self, rest: Weights) -> None:
         self._rest, self.spec = rest, rest.spec
@@ -182,16 +187,16 @@ class ExpertsQuantised(QuantisedWeights):
         return self._rest.embedding(device, dtype)
 
     def layer(self, index: int, device: torch.device, dtype: torch.dtype) -> Layer:
-        return self._rest.layer(index, device, dtype)
+        return super().layer(index, device, dtype) if self.spec.layer_format else self._rest.layer(index, device, dtype)
 
     def final_norm(self, device: torch.device, dtype: torch.dtype) -> Tensor:
         return self._rest.final_norm(device, dtype)
 
     def head(self, device: torch.device, dtype: torch.dtype) -> Tensor:
-        return self._rest.head(device, dtype)
+        return super().head(device, dtype) if self.spec.head_format else self._rest.head(device, dtype)
 
 
-class RandomMxfp4(ExpertsQuantised):
+class RandomMxfp4(PartlyQuantised):
     """The codes behind the experts of `RandomWeights`, where their format is MXFP4."""
 
     _rest: RandomWeights

@@ -4,31 +4,34 @@ import numpy as np
 import pytest
 
 from monokernel import BackendError
-from monokernel.bench.timeline import STATES, figure, save, states_at, trace
-from monokernel.cuda.profile import FINAL_STAGES, LAYER_STAGES, Profile
+from monokernel.bench.timeline import figure, save, states_at, states_of, trace
+from monokernel.cuda.profile import Profile, stages_of
+from tests.cuda.rig import make_spec, routed_spec
 from tests.support.scripted import scripted_engine
 
 
-def even_profile(blocks, layers):
+def even_profile(blocks, layers, routed=False):
     """Stages of 10 µs, with 2 waiting for blocks and 3 for weights. Each block starts 1 µs after the one before."""
-    stages = LAYER_STAGES * layers + FINAL_STAGES
+    stages = stages_of(routed_spec(4, 2, 32, windows=(0,) * layers) if routed else make_spec(windows=(0,) * layers))
     start = np.arange(blocks)[:, None] + 10.0 * np.arange(len(stages))
     return Profile(stages, start, *(np.full_like(start, time) for time in (10, 2, 3)))
 
 
 def test_each_moment_shows_what_that_block_was_doing():
-    states = states_at(even_profile(2, 1), np.array([0.5, 2.5, 5.5, 19, 70.5]))
+    states = states_at(profile := even_profile(2, 1), np.array([0.5, 2.5, 5.5, 19, 70.5]))
     blocks, weights = "waiting for other blocks", "waiting for weights"
-    assert [[STATES[state] for state in row] for row in states] == [
+    assert [[states_of(profile)[state] for state in row] for row in states] == [
         [blocks, weights, "qkv", "attention", "no work"],
         ["no work", blocks, weights, "attention", "sampling"],
     ]
 
 
-def test_a_whole_gpu_s_figure_is_small_and_valid():
-    plot = figure(even_profile(132, 30))
+@pytest.mark.parametrize("routed", [False, True])
+def test_a_whole_gpu_s_figure_is_small_and_valid(routed):
+    plot = figure(even_profile(132, 30, routed))
+    assert ("router" in plot["layout"]["coloraxis"]["colorbar"]["ticktext"]) == routed
     assert len(json.dumps(plot)) < 400_000
-    assert plot["data"][1]["x0"] == pytest.approx(15 * 50, abs=1)
+    assert plot["data"][1]["x0"] == pytest.approx(15 * (60 if routed else 50), abs=1)
     pytest.importorskip("plotly.graph_objects").Figure(plot)  # Raises on an unknown property.
 
 

@@ -47,7 +47,9 @@ def test_a_quantised_model_is_as_near_as_its_bits_allow(format, least, most, dty
     exact.head = weights.head(device, stored).float()
     for index in range(SPEC.layers):
         layer = weights.layer(index, device, stored)
-        exact.layers[index] = replace(layer, **{name: part.float() for name, part in vars(layer).items()})
+        exact.layers[index] = replace(
+            layer, **{name: part.float() for name, part in vars(layer).items() if part is not None}
+        )
     assert least < distance(logits(build(quantise(weights, format), device)), logits(exact)) < most
 
 

@@ -15,19 +15,9 @@ from ..engine import Engine
 from ..errors import BackendError, MonokernelError
 from ..faults import explain
 
-STATES = ("no work", "waiting for other blocks", "waiting for weights", *LAYER_STAGES, *FINAL_STAGES)
-_COLOURS = (
-    "rgba(0,0,0,0)",
-    "#c3c8d0",
-    "#59606c",
-    "#0072b2",
-    "#cc79a7",
-    "#56b4e9",
-    "#009e73",
-    "#e69f00",
-    "#d55e00",
-    "#f0e442",
-)
+_IDLE = {"no work": "rgba(0,0,0,0)", "waiting for other blocks": "#c3c8d0", "waiting for weights": "#59606c"}
+_WORK = ("#0072b2", "#cc79a7", "#56b4e9", "#7b52c9", "#009e73", "#e69f00", "#d55e00", "#f0e442")
+_COLOURS = _IDLE | dict(zip(LAYER_STAGES + FINAL_STAGES, _WORK, strict=True))
 _NOTE = "Within a stage, each wait is drawn as one piece, ahead of the work."
 
 
@@ -49,18 +39,20 @@ def figure(profile: Profile) -> dict[str, Any]:
     Both are heat maps, since a bar for each of some 20,000 spans would bring a browser to a halt.
     """
     end = profile.start + profile.duration
-    layer = (len(profile.stages) - len(FINAL_STAGES)) // len(LAYER_STAGES) // 2
-    first, last = layer * len(LAYER_STAGES), (layer + 1) * len(LAYER_STAGES) - 1
+    each = len(set(profile.stages)) - len(FINAL_STAGES)
+    layer = (len(profile.stages) - len(FINAL_STAGES)) // each // 2
+    first, last = layer * each, (layer + 1) * each - 1
     whole = _panel(profile, 0, float(end.max()), columns=1400)
     detail = _panel(profile, float(profile.start[:, first].min()), float(end[:, last].max()), columns=500)
-    bands = [[(index + side) / len(STATES), colour] for index, colour in enumerate(_COLOURS) for side in (0, 1)]
-    key = {"tickvals": list(range(len(STATES))), "ticktext": ["", *STATES[1:]], "thickness": 14, "outlinewidth": 0}
+    states = states_of(profile)
+    bands = [[(index + side) / len(states), _COLOURS[name]] for index, name in enumerate(states) for side in (0, 1)]
+    key = {"tickvals": list(range(len(states))), "ticktext": ["", *states[1:]], "thickness": 14, "outlinewidth": 0}
     block = {"title": {"text": "Block"}, "autorange": "reversed", "showgrid": False, "zeroline": False}
     time = {"ticksuffix": " µs", "showgrid": False, "zeroline": False}
     return {
         "data": [whole, {**detail, "xaxis": "x2", "yaxis": "y2"}],
         "layout": {
-            "coloraxis": {"colorscale": bands, "cmin": -0.5, "cmax": len(STATES) - 0.5, "colorbar": key},
+            "coloraxis": {"colorscale": bands, "cmin": -0.5, "cmax": len(states) - 0.5, "colorbar": key},
             "xaxis": {**time, "title": {"text": "One token"}},
             "yaxis": {**block, "domain": [0.57, 1]},
             "xaxis2": {**time, "title": {"text": f"Layer {layer}. {_NOTE}"}, "anchor": "y2"},
@@ -72,9 +64,13 @@ def figure(profile: Profile) -> dict[str, Any]:
     }
 
 
+def states_of(profile: Profile) -> list[str]:
+    return [*_IDLE, *dict.fromkeys(profile.stages)]
+
+
 def states_at(profile: Profile, times: NDArray[np.float64]) -> NDArray[np.uint8]:
-    """[block, time]: indices into STATES."""
-    working = np.array([STATES.index(name) for name in profile.stages])
+    """[block, time]: indices into `states_of`."""
+    working = np.array(list(map(states_of(profile).index, profile.stages)))
     rows = []
     for start, duration, hand_off, weights in zip(
         profile.start, profile.duration, profile.hand_off, profile.weights, strict=True

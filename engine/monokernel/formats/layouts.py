@@ -6,11 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..spec import GROUP
+from ..spec import GROUP, MX_GROUP
+from . import mxfp4
 from .matrix import Quantised
 from .schemes import Scheme
 
-_FLOATS, _WORDS = ("BF16", "F16", "F32"), ("I32",)
+_FLOATS, _WORDS, _BYTES = ("BF16", "F16", "F32"), ("I32",), ("U8",)
 _AWQ_NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)  # Where each of a word's eight values sits.
 
 
@@ -26,6 +27,8 @@ def parts(scheme: Scheme, rows: int, columns: int) -> dict[str, Part]:
     row_words, column_words = -(-rows // 8), -(-columns // 8)
     if scheme.layout == "fp8":
         return {"weight": Part((rows, columns), ("F8_E4M3",)), "weight_scale": Part((bands, groups), _FLOATS)}
+    if scheme.layout == "mxfp4":
+        return {"blocks": Part((rows, groups, MX_GROUP // 2), _BYTES), "scales": Part((rows, groups), _BYTES)}
     if scheme.layout in ("packed", "packed_symmetric"):
         found = {"weight_packed": Part((rows, column_words), _WORDS), "weight_scale": Part((rows, groups), _FLOATS)}
         return found | ({"weight_zero_point": Part((row_words, groups), _WORDS)} if scheme.layout == "packed" else {})
@@ -40,6 +43,8 @@ def unpack(scheme: Scheme, read: Callable[[str], Tensor], rows: int, columns: in
     """`read` gives one of `parts`. Codes and zero points carry over exactly; scales are rounded to `dtype`."""
     zeros: Tensor | None
     match scheme.layout:
+        case "mxfp4":
+            return mxfp4.unpack(read("blocks"), read("scales"))
         case "fp8":
             codes, scales, zeros = read("weight").view(torch.uint8), read("weight_scale"), None
         case "packed" | "packed_symmetric":  # Signed values and zero points, both stored with 8 added.

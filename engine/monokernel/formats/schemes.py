@@ -1,16 +1,15 @@
 """quantization_config -> Scheme. What we can't run is refused here by name, before any weights are downloaded."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from ..errors import ModelError
 from ..files import Config
-from ..spec import GROUP, MX_GROUP, Format
+from ..spec import GROUP, MX_GROUP, Format, ModelSpec
 
 _ATTENTION, _MLP = ("q", "k", "v", "o"), ("gate", "up", "down")
-_PROJECTIONS = (*(f"self_attn.{name}_proj" for name in _ATTENTION), *(f"mlp.{name}_proj" for name in _MLP))
 _HEAD = "lm_head"
 
 
@@ -42,19 +41,39 @@ def read_scheme(config: Config) -> Scheme | None:
         raise _refusal(settings, "bitsandbytes quantisation")
     if method is None or method not in _METHODS:
         raise settings.wrong("quant_method", f"a supported method: {', '.join(_METHODS)}")
+    return _METHODS[method](settings)
 
-    count = config.integer("num_hidden_layers")
-    projections = [f"model.layers.{index}.{name}" for index in range(count) for name in _PROJECTIONS]
+
+def check_unmixed(config: Config, spec: ModelSpec) -> None:
+    """Refuses a config that exempts some of the matrices that `spec` has quantised."""
+    settings = config.section("quantization_config")
     for key in ("modules_to_not_convert", "ignored_layers", "ignore"):
         for pattern in _names(settings, key):
-            if skipped := next((name for name in projections if _matches(pattern, name)), None):
+            # Of the thousands of experts, one that the pattern doesn't name is as good as another.
+            modules = _quantised_modules(spec, {0, *map(int, re.findall(r"experts\D{1,9}(\d{1,9})", pattern)[:1])})
+            if skipped := next((name for name in modules if _matches(pattern, name)), None):
                 raise _refusal(settings, f"mixed layers ({key} leaves {skipped} unquantised)")
-    return _METHODS[method](settings)
+    if (listed := settings.get("modules_in_block_to_quantize")) is not None:
+        in_block = dict.fromkeys(name.split(".", 3)[3] for name in _quantised_modules(spec, {0}))
+        if skipped := next((name for name in in_block if name not in str(listed)), None):
+            raise _refusal(settings, f"mixed layers (modules_in_block_to_quantize lacks {skipped})")
+
+
+def _quantised_modules(spec: ModelSpec, ids: set[int]) -> Iterator[str]:
+    """Of the experts, only those with these ids."""
+    for index in range(spec.layers):
+        layer = f"model.layers.{index}"
+        if spec.layer_format:
+            yield from (f"{layer}.self_attn.{name}_proj" for name in _ATTENTION)
+        owners = [f"mlp.experts.{each}" for each in sorted(ids)] if spec.experts_at(index) else ["mlp"]
+        yield from (f"{layer}.{owner}.{name}_proj" for owner in owners for name in _MLP)
 
 
 def _fp8(settings: Config) -> Scheme:
     if _word(settings, "fmt", "e4m3") != "e4m3":
         raise settings.wrong("fmt", "e4m3")
+    if _word(settings, "expert_dtype", "fp8") != "fp8":
+        raise settings.wrong("expert_dtype", "fp8")
     if settings.get("modules_to_convert"):
         raise _refusal(settings, "a quantised embedding (modules_to_convert)")
     if settings.get("weight_block_size") is None:
@@ -169,9 +188,6 @@ def _same_throughout(settings: Config) -> None:
         raise _refusal(settings, "mixed layers (dynamic)")
     if settings.get("rotation") or settings.get("adapter"):
         raise _refusal(settings, "a rotation or an adapter")
-    listed = settings.get("modules_in_block_to_quantize")
-    if listed is not None and (skipped := [name for name in _PROJECTIONS if name not in str(listed)]):
-        raise _refusal(settings, f"mixed layers (modules_in_block_to_quantize lacks {skipped[0]})")
 
 
 def _group(settings: Config, key: str) -> int | None:
@@ -207,7 +223,7 @@ def _names(settings: Config, key: str) -> list[str]:
 def _matches(pattern: str, module: str) -> bool:
     """A pattern that could take long is taken not to match: the tensors themselves are checked after the download."""
     if not pattern.startswith("re:"):
-        return f".{pattern}." in f".{module}."
+        return f".{pattern}." in (f".{re.sub(r'[0-9]+', '*', module)}." if "*" in pattern else f".{module}.")
     if len(pattern) > 200 or len(re.findall(r"[*+?{]", pattern)) > 3 or re.search(r"\)[*+{]", pattern):
         return False
     try:

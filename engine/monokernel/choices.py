@@ -6,3 +6,5 @@ GPU_MODEL = "Qwen/Qwen2.5-Coder-1.5B-Instruct"
 CPU_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_CONTEXT_CAP = 32_768
 DEFAULT_BATCH, MOST_BATCH = 4, 8
+ESTIMATE_CONTEXT = 384  # Half way through a default run of `bench`.
+MOST_GPUS = 256

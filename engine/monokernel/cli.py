@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from importlib import import_module
 from pathlib import Path
 
-from .choices import BACKENDS, CPU_MODEL, DEFAULT_BATCH, GPU_MODEL, MOST_BATCH, WEIGHT_FORMATS
+from .choices import BACKENDS, CPU_MODEL, DEFAULT_BATCH, ESTIMATE_CONTEXT, GPU_MODEL, MOST_BATCH, WEIGHT_FORMATS
 from .errors import MonokernelError
 
 MODEL_HELP = "a Hugging Face name or a folder"
@@ -48,6 +48,7 @@ def parser() -> ArgumentParser:
     _serve(command("serve", "Start the playground and the OpenAI-compatible API."))
     _generate(command("generate", "Answer one prompt: the answer on stdout, timings on stderr."))
     _bench(command("bench", "Measure decode speed."))
+    _estimate(command("estimate", "Estimate how fast a model would run on a card, from its config.json alone."))
     _record(command("record", "Race the backends on one prompt, and save the race for the playground to replay."))
     command("doctor", "Check the GPU, driver, torch and CuPy, and name the fix for what is missing.")
     return root
@@ -108,6 +109,19 @@ def _bench(parser: ArgumentParser) -> None:
     add("--json", action="store_true", help="print one JSON object")
     text = "Greedy, whatever the model's defaults. --top-k, --top-p and --min-p imply --temperature 1."
     _sampling(parser, f"{text} The edit workload samples at 1, and miss at 5.")
+
+
+def _estimate(parser: ArgumentParser) -> None:
+    source = parser.add_mutually_exclusive_group(required=True).add_argument
+    source("--model", metavar="M", help=f"{MODEL_HELP}, or a config.json; no other file is downloaded")
+    source("--shape", metavar="NAME", help="a published shape, such as gpt-oss-120b or deepseek-v4-flash")
+    add = parser.add_argument
+    add("--gpu", required=True, metavar="NAME", help="a card, such as h100, b200, mi300x or 4090")
+    add("--gpus", type=_at_least(1), default=1, metavar="N", help="how many of them; monokernel runs on one")
+    text = f"{' or '.join(WEIGHT_FORMATS)}: as if quantised at load (default: as they are stored)"
+    add("--weights", choices=WEIGHT_FORMATS, metavar="W", help=text)
+    add("--context", type=_at_least(1), metavar="N", help=f"tokens in the KV cache (default: {ESTIMATE_CONTEXT})")
+    add("--json", action="store_true", help="print one JSON object")
 
 
 def _record(parser: ArgumentParser) -> None:

@@ -20,6 +20,7 @@ from .precision import format_name
 from .published import open_checkpoint
 from .quantise import check_format, quantise
 from .request import Request, Result
+from .room import as_likely_stored, check_memory
 from .scheduler import Chore, Scheduler
 from .spec import ModelSpec
 from .stream import Stream
@@ -96,9 +97,12 @@ class Engine:
         spec = read_spec(Config.read(source.folder / "config.json"))
         check_format(weights, spec.layer_format)
         context = backends.choose_context(spec, context)
+        check_memory(str(model), as_likely_stored(spec), backend, weights, context)
         source.fetch([*FILES, "generation_config.json"], "Downloading the tokenizer")
         text, defaults = Codec(source.folder), Defaults.read(source.folder)
-        tensors = quantise(open_checkpoint(source), weights)
+        stored = open_checkpoint(source)
+        check_memory(str(model), stored.spec, backend, weights, context)
+        tensors = quantise(stored, weights)
         built, note = backends.build(backend, tensors, context, progress, speculate, max_batch)
         return cls(
             built,
@@ -125,8 +129,11 @@ class Engine:
         progress: Progress | None = None,
     ) -> Self:
         """For benchmarks: an engine with no tokenizer and no end token."""
-        real, weights = not isinstance(weights, RandomWeights), quantise(weights, format)
+        check_format(format, weights.spec.layer_format)
+        backends.check_available(backend)
         context = backends.choose_context(weights.spec, context)
+        check_memory(name, weights.spec, backend, format, context)
+        real, weights = not isinstance(weights, RandomWeights), quantise(weights, format)
         built, note = backends.build(backend, weights, context, progress, speculate, max_batch)
         return cls(built, None, weights.spec, model=name, real_weights=real, note=note)
 

@@ -1,10 +1,14 @@
-"""The GPU memory that the kernel needs for a model, from its spec alone."""
+"""The GPU memory that the kernel needs for a model, from its spec alone, and what to change where it has too little."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
 
 from .spec import ModelSpec
 
 UNPACKED_EXPERTS = 16  # How many prefill holds in 16 bits at once.
 _SPARE_BYTES = 600 << 20  # For prefill's activations and the libraries' workspaces,
 _ROUTING_BYTES = 600 << 20  # and as much again for its tokens grouped by expert.
+_CONTEXT_STEP = 256  # A suggested context is a multiple of this.
 
 
 def weights_bytes(spec: ModelSpec) -> int:
@@ -17,10 +21,43 @@ def cache_bytes(spec: ModelSpec, context: int) -> int:
 
 
 def working_bytes(spec: ModelSpec) -> int:
-    """Prefill's room: a layer's dense matrices twice over in 16 bits, and some of its experts."""
     experts = spec.experts
     mlp = 3 * spec.intermediate if experts is None or experts.dense_layers else 0
-    room = _SPARE_BYTES + 2 * 2 * spec.hidden * (spec.qkv_dim + spec.q_dim + mlp)
-    if experts:
-        room += _ROUTING_BYTES + 2 * UNPACKED_EXPERTS * 3 * spec.hidden * experts.intermediate
-    return room
+    expert = 3 * spec.hidden * experts.intermediate if experts else 0
+    return prefill_bytes(spec.hidden * (spec.qkv_dim + spec.q_dim + mlp), expert)
+
+
+def prefill_bytes(dense_values: int, expert_values: int) -> int:
+    """A layer's dense matrices twice over in 16 bits, and some of its experts. The counts are of one of each."""
+    routing = _ROUTING_BYTES + 2 * UNPACKED_EXPERTS * expert_values if expert_values else 0
+    return _SPARE_BYTES + 2 * 2 * dense_values + routing
+
+
+def kernel_bytes(spec: ModelSpec, context: int) -> int:
+    """The least in which the kernel serves one request."""
+    return weights_bytes(spec) + cache_bytes(spec, context) + working_bytes(spec)
+
+
+def remedy(
+    need: Callable[[str | None, int], int], room: int, weights: str | None, context: int, formats: Sequence[str]
+) -> str | None:
+    """The options that bring `need(weights, context)` within `room`, if any do. `formats` go from wide to narrow."""
+
+    def shorter(format: str | None) -> int:
+        steps = range(_CONTEXT_STEP, context, _CONTEXT_STEP)
+        return _CONTEXT_STEP * bisect_right(steps, room, key=lambda tokens: need(format, tokens))
+
+    def options(format: str | None, tokens: int) -> str:
+        flags = [f"--weights {format}"] * (format != weights) + [f"--context {tokens}"] * (tokens != context)
+        return f"{' '.join(flags)} ({gigabytes(need(format, tokens))})"
+
+    narrower = [format for format in formats if need(format, context) < need(weights, context)]
+    fixes = [options(format, context) for format in narrower if need(format, context) <= room][:1]
+    if tokens := shorter(weights):
+        fixes.append(options(weights, tokens))
+    fixes = fixes or [options(format, tokens) for format in narrower if (tokens := shorter(format))]
+    return " or ".join(fixes) or None
+
+
+def gigabytes(count: float) -> str:
+    return f"{count / 1e9:,.1f} GB"

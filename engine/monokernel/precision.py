@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import cast
 
+from .choices import WEIGHT_FORMATS
 from .spec import Format, ModelSpec
 
 
@@ -13,6 +14,11 @@ def quantised_spec(spec: ModelSpec, format: str | None) -> ModelSpec:
     wanted = cast(Format, format)
     experts = spec.experts and replace(spec.experts, format=spec.experts.format or wanted)
     return replace(spec, layer_format=wanted, head_format="fp8", tied=False, experts=experts)
+
+
+def open_formats(spec: ModelSpec) -> tuple[str, ...]:
+    """The values of `--weights` that a checkpoint takes: nothing is quantised twice."""
+    return (spec.layer_format,) if spec.layer_format else WEIGHT_FORMATS
 
 
 def format_name(spec: ModelSpec) -> str | None:

@@ -1,0 +1,135 @@
+"""One model on one kind of card: its sizes, whether it fits, its speed, and what stands behind that figure."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from ..cards import Card
+from ..choices import ESTIMATE_CONTEXT, MOST_GPUS
+from ..errors import RequestError
+from ..footprint import remedy
+from .costs import EXCHANGE_SECONDS, fit, fixed_seconds, token_seconds
+from .measurements import Row
+from .sizes import Sizes, formats_of, sizes_of
+from .subjects import Subject, of_shape
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Its fields are the keys of `estimate --json`."""
+
+    model: str
+    weights: str
+    gpu: str
+    gpus: int
+    context: int
+    parameters: int
+    active_parameters: int
+    weight_bytes_per_token: int
+    kv_bytes_per_token: int
+    bytes_per_token: int
+    needed_bytes: int
+    memory_bytes: int
+    fits: bool
+    would_fit_with: str | None
+    peak_bandwidth: float
+    bandwidth_limit: float
+    fixed_microseconds_per_layer: float
+    tokens_per_second: float
+    measured_tokens_per_second: float | None
+    projection: bool
+    not_run: dict[str, str]  # For "model", "gpu" and "gpus": why monokernel does not run it, or never has.
+    notes: list[str]
+
+
+class Calculator:
+    def __init__(self, rows: Sequence[Row]) -> None:
+        self._rows, self._costs = rows, fit(rows)
+        self.measured_cards = list(dict.fromkeys(row.gpu for row in rows))
+        self._knows_experts = any(sizes_of(of_shape(row.shape).model, None, 1).routed_layers for row in rows)
+
+    def estimate(
+        self, subject: Subject, card: Card, gpus: int = 1, weights: str | None = None, context: int | None = None
+    ) -> Estimate:
+        context = min(ESTIMATE_CONTEXT, subject.model.max_positions) if context is None else context
+        _check(subject, gpus, weights, context)
+        sizes = sizes_of(subject.model, weights, context)
+        read_bytes = sizes.weight_bytes_per_token + sizes.kv_bytes_per_token
+        needed, memory = _needed(sizes, gpus), gpus * card.memory_bytes
+        case = (subject.shape, weights, card.name, context, gpus)
+        row = next((r for r in self._rows if (r.shape, r.weights, r.gpu, r.context, 1) == case), None)
+        return Estimate(
+            model=subject.name,
+            weights=sizes.weights,
+            gpu=card.name,
+            gpus=gpus,
+            context=context,
+            parameters=sizes.parameters,
+            active_parameters=sizes.active_parameters,
+            weight_bytes_per_token=sizes.weight_bytes_per_token,
+            kv_bytes_per_token=sizes.kv_bytes_per_token,
+            bytes_per_token=read_bytes,
+            needed_bytes=needed,
+            memory_bytes=memory,
+            fits=needed <= memory,
+            would_fit_with=None if needed <= memory else _would_fit_with(subject, card, gpus, weights, context),
+            peak_bandwidth=gpus * card.bandwidth,
+            bandwidth_limit=gpus * card.bandwidth / read_bytes,
+            fixed_microseconds_per_layer=1e6 * fixed_seconds(self._costs, sizes, card, gpus) / sizes.layers,
+            tokens_per_second=1 / token_seconds(self._costs, sizes, card, gpus),
+            measured_tokens_per_second=row.tokens_per_second if row else None,
+            projection=row is None,
+            not_run=dict(self._not_run(subject, card, gpus)),
+            notes=list(self._notes(subject, sizes, card, row)),
+        )
+
+    def kernel_on(self, card: Card) -> str:
+        return "runs" if card.name in self.measured_cards else card.kernel
+
+    def _not_run(self, subject: Subject, card: Card, gpus: int) -> Iterator[tuple[str, str]]:
+        if subject.obstacle:
+            yield "model", subject.obstacle
+        if card.kernel == "unsupported":
+            yield "gpu", f"The kernel does not run on the {card.name}: it needs an NVIDIA card, Ampere or later."
+        elif self.kernel_on(card) == "compiles":
+            yield "gpu", f"The kernel compiles for the {card.name}, and has never run on one."
+        if gpus > 1:
+            split = f"every matrix split evenly, and two exchanges a layer of {EXCHANGE_SECONDS * 1e6:.0f} µs each"
+            yield "gpus", f"monokernel runs on one GPU. For {gpus}, this assumes {split}."
+
+    def _notes(self, subject: Subject, sizes: Sizes, card: Card, row: Row | None) -> Iterator[str]:
+        fitted = f"The costs are fitted to {len(self._rows)} measurements on the {' and '.join(self.measured_cards)}"
+        yield f"{fitted}." if card.name in self.measured_cards else f"{fitted}, and none on the {card.name}."
+        if row:
+            yield f"This case is one of them: {row.source}."
+        if sizes.routed_layers and not self._knows_experts:
+            yield "No model with experts is among them, so the wait for a router's choice is not counted."
+        if subject.assumption:
+            yield subject.assumption
+
+
+def _check(subject: Subject, gpus: int, weights: str | None, context: int) -> None:
+    if not 1 <= gpus <= MOST_GPUS:
+        raise RequestError(f"gpus is {gpus}; use 1 to {MOST_GPUS}", "gpus")
+    if not 1 <= context <= subject.model.max_positions:
+        raise RequestError(f"context is {context}; this model takes up to {subject.model.max_positions}", "context")
+    if weights is not None and weights not in (formats := formats_of(subject.model)):
+        raise RequestError(
+            f"weights is {weights}, and this model takes only {' or '.join(formats)}, since nothing is quantised "
+            "twice; leave the option out, or use the 16-bit release",
+            "weights",
+        )
+
+
+def _needed(sizes: Sizes, gpus: int) -> int:
+    return sizes.held_bytes + gpus * sizes.working_bytes
+
+
+def _would_fit_with(subject: Subject, card: Card, gpus: int, weights: str | None, context: int) -> str | None:
+    def need(format: str | None, tokens: int) -> int:
+        return _needed(sizes_of(subject.model, format, tokens), gpus)
+
+    if options := remedy(need, gpus * card.memory_bytes, weights, context, formats_of(subject.model)):
+        return options
+    sizes = sizes_of(subject.model, weights, context)
+    enough = (count for count in range(gpus, MOST_GPUS + 1) if _needed(sizes, count) <= count * card.memory_bytes)
+    return next((f"--gpus {count}" for count in enough), None)

@@ -1,0 +1,86 @@
+"""A token's time: its bytes at the datasheet's bandwidth, plus costs that are fitted to measurements."""
+
+from collections.abc import Callable, Hashable, Sequence
+from itertools import combinations
+from typing import NamedTuple
+
+import numpy as np
+
+from ..cards import Card, find_card
+from ..cuda.tuning import Tuning
+from .measurements import Row
+from .sizes import Sizes, sizes_of
+from .subjects import of_shape
+
+_HAND_OFFS = 5  # In a dense layer. A router adds one, and so does attention over a long context.
+# Between GPUs, twice a layer. Assumed, for a fast link: the kernel has never used two.
+EXCHANGE_SECONDS = 5e-6
+
+
+class Terms(NamedTuple):
+    """How much of each a token has, or the seconds that one of each costs."""
+
+    hand_offs: float
+    weights: float  # Seconds at the datasheet's bandwidth, which no card reaches.
+    unpacking: float  # Bytes that quantising saves: the narrower the codes, the more arithmetic they take.
+    cache: float  # As `weights`.
+    routing: float  # Routed layers, whose experts can't be fetched until the router has chosen.
+
+
+def amounts(sizes: Sizes, card: Card, gpus: int = 1) -> Terms:
+    long_layers = sum(positions > Tuning.wide_from for positions in sizes.attended)
+    return Terms(
+        hand_offs=_HAND_OFFS * sizes.layers + sizes.routed_layers + long_layers,
+        weights=sizes.weight_bytes_per_token / card.bandwidth / gpus,
+        unpacking=(2 * sizes.active_parameters - sizes.weight_bytes_per_token) / gpus,
+        cache=sizes.kv_bytes_per_token / card.bandwidth / gpus,
+        routing=sizes.routed_layers,
+    )
+
+
+def fixed_seconds(costs: Terms, sizes: Sizes, card: Card, gpus: int = 1) -> float:
+    """What more bandwidth would not shorten, were the weights unquantised."""
+    terms, exchanges = amounts(sizes, card), 2 * sizes.layers * (gpus > 1)
+    return costs.hand_offs * terms.hand_offs + costs.routing * terms.routing + EXCHANGE_SECONDS * exchanges
+
+
+def token_seconds(costs: Terms, sizes: Sizes, card: Card, gpus: int = 1) -> float:
+    terms = amounts(sizes, card, gpus)
+    reading = (1 + costs.weights) * terms.weights + (1 + costs.cache) * terms.cache
+    return reading + costs.unpacking * terms.unpacking + fixed_seconds(costs, sizes, card, gpus)
+
+
+def fit(rows: Sequence[Row]) -> Terms:
+    """Least squares on the relative error. No cost is negative, so no estimate passes the bandwidth limit."""
+    terms = [amounts(*_setting(row)) for row in rows]
+    rates = np.array([row.tokens_per_second for row in rows])
+    shares = np.array(terms) * rates[:, None]
+    unexplained = 1 - np.array([each.weights + each.cache for each in terms]) * rates
+    scales = np.where(shares.any(axis=0), shares.max(axis=0), 1)
+    return Terms(*map(float, _non_negative(shares / scales, unexplained) / scales))
+
+
+def left_out_errors(rows: Sequence[Row], group: Callable[[Row], Hashable]) -> list[float]:
+    """Each row's estimate over its measurement, less one, from a fit to the rows of the other groups."""
+    errors = []
+    for row in rows:
+        costs = fit([other for other in rows if group(other) != group(row)])
+        errors.append(1 / token_seconds(costs, *_setting(row)) / row.tokens_per_second - 1)
+    return errors
+
+
+def _setting(row: Row) -> tuple[Sizes, Card]:
+    return sizes_of(of_shape(row.shape).model, row.weights, row.context), find_card(row.gpu)
+
+
+def _non_negative(matrix: np.ndarray, target: np.ndarray) -> np.ndarray:
+    """There are few enough columns to try every subset. Of fits that are as good, the fewest and first columns win."""
+    count = matrix.shape[1]
+    fits = [np.zeros(count)]
+    for size in range(1, count + 1):
+        for columns in map(list, combinations(range(count), size)):
+            solution = np.zeros(count)
+            solution[columns] = np.linalg.lstsq(matrix[:, columns], target)[0]
+            if solution.min() >= 0:
+                fits.append(solution)
+    return min(fits, key=lambda solution: round(float(np.linalg.norm(matrix @ solution - target)), 9))

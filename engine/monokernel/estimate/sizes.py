@@ -1,0 +1,98 @@
+"""All that an estimate needs to know of a model, in one weight format and at one context."""
+
+from dataclasses import dataclass, replace
+from typing import cast
+
+from .. import footprint
+from ..choices import WEIGHT_FORMATS
+from ..precision import format_name, open_formats, quantised_spec
+from ..spec import GROUP, GROUP_BYTES, Format, ModelSpec
+
+
+@dataclass(frozen=True)
+class Outline:
+    """A model that `ModelSpec` can't describe, as counts of values."""
+
+    layers: int
+    max_positions: int
+    dense: int  # In the layers' matrices that every token reads.
+    head: int = 0
+    tied: bool = False
+    routed_layers: int = 0
+    experts: int = 0  # In a routed layer,
+    active_experts: int = 0  # those of them that a token takes,
+    expert: float = 0  # and the values in each.
+    cached: int = 0  # For a position in a layer.
+    windows: tuple[int, ...] = ()  # Of each layer that has a KV cache, as in `ModelSpec`.
+    layer_format: Format | None = None
+    expert_format: Format | None = None
+    head_format: Format | None = None
+
+
+@dataclass(frozen=True)
+class Sizes:
+    weights: str
+    parameters: int
+    active_parameters: int
+    weight_bytes_per_token: int
+    kv_bytes_per_token: int
+    layers: int
+    routed_layers: int
+    attended: tuple[int, ...]  # Positions, for each layer that has a KV cache.
+    held_bytes: int  # The weights and one KV cache, which several GPUs would share out.
+    working_bytes: int
+
+
+def formats_of(model: ModelSpec | Outline) -> tuple[str, ...]:
+    """An outline is never loaded, so it may be pictured in any."""
+    return WEIGHT_FORMATS if isinstance(model, Outline) else open_formats(model)
+
+
+def sizes_of(model: ModelSpec | Outline, weights: str | None, context: int) -> Sizes:
+    if isinstance(model, ModelSpec):
+        return _of_spec(quantised_spec(model, weights), context)
+    if format := cast(Format | None, weights):
+        experts = "mxfp4" if model.expert_format == "mxfp4" else format
+        model = replace(model, layer_format=format, expert_format=experts, head_format="fp8")
+    return _of_outline(model, context)
+
+
+def _of_spec(spec: ModelSpec, context: int) -> Sizes:
+    return Sizes(
+        weights=format_name(spec) or ("float16" if spec.dtype == "float16" else "bfloat16"),
+        parameters=spec.parameters,
+        active_parameters=spec.parameters_per_token,
+        weight_bytes_per_token=spec.weight_bytes_per_token(),
+        kv_bytes_per_token=2 * spec.kv_values_per_token(context - 1),
+        layers=spec.layers,
+        routed_layers=sum(spec.experts_at(layer) is not None for layer in range(spec.layers)),
+        attended=_attended(spec.windows, context),
+        held_bytes=footprint.weights_bytes(spec) + footprint.cache_bytes(spec, context),
+        working_bytes=footprint.working_bytes(spec),
+    )
+
+
+def _of_outline(model: Outline, context: int) -> Sizes:
+    def size(values: int, format: Format | None) -> int:
+        return values * GROUP_BYTES[format] // GROUP if format else 2 * values
+
+    every, chosen = (round(model.routed_layers * n * model.expert) for n in (model.experts, model.active_experts))
+    dense_bytes = size(model.dense, model.layer_format) + size(model.head, model.head_format)
+    attended, cache_bytes = _attended(model.windows, context), 2 * model.cached * len(model.windows) * context
+    formats = dict.fromkeys(filter(None, [model.layer_format, model.expert_format if model.experts else None]))
+    return Sizes(
+        weights="+".join(formats) or "bfloat16",
+        parameters=model.dense + every + model.head * (1 if model.tied else 2),
+        active_parameters=model.dense + chosen + model.head,
+        weight_bytes_per_token=dense_bytes + size(chosen, model.expert_format),
+        kv_bytes_per_token=2 * model.cached * sum(attended),
+        layers=model.layers,
+        routed_layers=model.routed_layers,
+        attended=attended,
+        held_bytes=dense_bytes + size(every, model.expert_format) + 2 * model.head + cache_bytes,
+        working_bytes=footprint.prefill_bytes(model.dense // model.layers, round(model.expert)),
+    )
+
+
+def _attended(windows: tuple[int, ...], context: int) -> tuple[int, ...]:
+    return tuple(min(context, window or context) for window in windows)

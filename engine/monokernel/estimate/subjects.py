@@ -1,0 +1,100 @@
+"""The models that the calculator takes: a shape's name, or a config.json of any family."""
+
+from dataclasses import dataclass, replace
+
+from ..errors import ModelError, RequestError
+from ..families import FAMILIES, read_spec
+from ..files import Config
+from ..shapes import SHAPES
+from ..spec import ModelSpec
+from .foreign import MOST_LAYERS, read_outline, stored_formats
+from .sizes import Outline
+
+# Reading a spec takes time and memory in proportion to these.
+_BOUNDS = {"num_hidden_layers": MOST_LAYERS, "hidden_size": 1 << 17, "head_dim": 1 << 17}
+_USUAL_LAYERS = "Its sizes are those of a usual decoder with these settings, without any image or audio encoder."
+
+
+@dataclass(frozen=True)
+class Subject:
+    name: str
+    model: ModelSpec | Outline
+    obstacle: str | None = None  # Why the kernel does not run it.
+    assumption: str | None = None
+
+    @property
+    def shape(self) -> str | None:
+        """The name under which it may have been measured."""
+        return next((name for name, spec in SHAPES.items() if spec == self.model), None)
+
+
+def of_spec(name: str, spec: ModelSpec) -> Subject:
+    if spec.head_dim in (32, 64, 96, 128):
+        return Subject(name, spec)
+    return Subject(name, spec, f"The kernel does not run heads of {spec.head_dim} channels; PyTorch would, far slower.")
+
+
+def _deepseek_v4(name: str, total: float, active: float, layers: int, experts: int) -> Subject:
+    """What a token does not read is the experts that it passes over, and that gives an expert's size."""
+    chosen = 6
+    expert = (total - active) / (layers * (experts - chosen))
+    outline = Outline(
+        layers=layers,
+        max_positions=1 << 20,
+        dense=round(active - layers * chosen * expert),
+        routed_layers=layers,
+        experts=experts,
+        active_experts=chosen,
+        expert=expert,
+        layer_format="fp8",
+        expert_format="mxfp4",
+    )
+    assumption = (
+        f"The model goes by its published size: {active / 1e9:.0f}B of {total / 1e9:,.0f}B parameters active, in {layers} "
+        f"layers that take {chosen} of {experts} experts. Its compressed KV cache is not counted, nor the extra "
+        "stages of its attention and its residual."
+    )
+    return Subject(name, outline, "monokernel does not run DeepSeek V4.", assumption)
+
+
+_DEEPSEEK_V4 = (
+    _deepseek_v4("deepseek-v4-flash", 284e9, 13e9, layers=43, experts=256),
+    _deepseek_v4("deepseek-v4-pro", 1.6e12, 49e9, layers=61, experts=384),
+)
+NAMED = {name: of_spec(name, spec) for name, spec in SHAPES.items()} | {each.name: each for each in _DEEPSEEK_V4}
+
+
+def of_shape(name: str) -> Subject:
+    if name not in NAMED:
+        raise RequestError(f"There is no shape {name!r}; use one of {', '.join(NAMED)}", "shape")
+    return NAMED[name]
+
+
+def of_config(name: str, config: Config) -> Subject:
+    for key, most in _BOUNDS.items():
+        if type(config.get(key)) is int and config.get(key) > most:
+            raise config.wrong(key, f"at most {most:,}")
+    family = config.get("model_type")
+    if not isinstance(family, str):
+        raise config.wrong("model_type", "the name of a family, such as llama")
+    if family == "deepseek_v4" and (known := _as_deepseek_v4(config)):
+        return replace(known, name=name)
+    try:
+        return of_spec(name, read_spec(config))
+    except ModelError as error:
+        ours, refusal = family in FAMILIES, error
+    obstacle = "monokernel does not run it" if ours else f"monokernel does not run the {family[:80]} family"
+    try:
+        outline = read_outline(config)
+    except ModelError as error:
+        raise refusal if ours else ModelError(f"{obstacle}, and can't size this model: {error}") from None
+    return Subject(name, outline, f"{obstacle}: {refusal}." if ours else f"{obstacle}.", _USUAL_LAYERS)
+
+
+def _as_deepseek_v4(config: Config) -> Subject | None:
+    sizes = config.get("num_hidden_layers"), config.get("n_routed_experts")
+    for known in _DEEPSEEK_V4:
+        if isinstance(outline := known.model, Outline) and sizes == (outline.layers, outline.experts):
+            layers, experts = stored_formats(config)
+            return replace(known, model=replace(outline, layer_format=layers, expert_format=experts))
+    return None

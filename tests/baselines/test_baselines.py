@@ -16,7 +16,7 @@ from monokernel.baselines.transformers import TransformersBackend
 from monokernel.eager.backend import EagerBackend
 from monokernel.request import Sampling
 from monokernel.weights import RandomWeights
-from tests.support.scripted import SPEC
+from tests.support.scripted import ROUTED_SPECS, SPEC
 
 CPU, CONTEXT = torch.device("cpu"), 400
 PLAIN = replace(SPEC, hidden=72, intermediate=136, heads=6, vocab=333, dtype="float32", tied=True)
@@ -86,6 +86,31 @@ def test_really_compiled_it_decodes_as_pytorch_does_and_never_compiles_again(dev
         assert len(ids(backend, job(eos=frozenset(ids(backend, job())[:1])))) == 1
     times = [time for tokens in backend.decode(job()) for time in tokens.times]
     assert times == sorted(set(times))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("family", "changes", "experts"),
+    [
+        ("qwen3_moe", {}, {}),
+        ("qwen3_moe", {"windows": (7, 7)}, {"renormalise": False, "dense_layers": frozenset({1})}),
+        ("gpt_oss", {"rope": EVERYTHING.rope}, {}),
+        ("gpt_oss", {"windows": (0, 0)}, {"format": "mxfp4"}),
+    ],
+)
+def test_transformers_runs_experts_as_pytorch_does(family, changes, experts, device):
+    pytest.importorskip("transformers")
+    spec = ROUTED_SPECS[family]
+    weights = RandomWeights(
+        replace(spec, vocab=333, dtype="float32", experts=replace(spec.experts, **experts), **changes)
+    )
+    device = torch.device(device)
+    assert_same_as_pytorch(TransformersBackend(weights, CONTEXT, device), weights, device)
+
+
+def test_the_compiled_lane_declines_experts_by_name():
+    with pytest.raises(BackendError, match="does not run mixtures of experts"):
+        CompiledBackend(RandomWeights(ROUTED_SPECS["gpt_oss"]), CONTEXT, CPU)
 
 
 @pytest.mark.gpu

@@ -2,15 +2,18 @@ import json
 from itertools import repeat
 
 import pytest
+import torch
 
-from monokernel import BackendError, DeviceLostError
+from monokernel import BackendError, DeviceLostError, Engine
 from monokernel.bench import measure as measuring
 from monokernel.bench.compare import run_bench
 from monokernel.bench.measure import Workload, measure
 from monokernel.bench.report import as_json, as_text
 from monokernel.bench.timing import Run
+from monokernel.cli import main
 from monokernel.request import Sampling
-from tests.support.scripted import SPEC, ScriptedBackend, scripted_engine
+from tests.support.checkpoints import save_checkpoint, store_as_mxfp4
+from tests.support.scripted import ROUTED_SPECS, SPEC, ScriptedBackend, scripted_engine
 
 H100 = "NVIDIA H100 80GB HBM3"
 
@@ -53,6 +56,38 @@ def test_a_batch_reads_the_weights_once_and_each_cache_where_it_was_timed(monkey
     assert (found["bytes_per_token"], found["bytes_per_second"]) == (step / 2, step * 200)
     assert found["bandwidth_share"] == pytest.approx(step * 200 / 3.35e12)
     assert all(words in as_text(report) for words in ("a batch of 2", "200.0 tokens/s each", "400.0 in total"))
+
+
+@pytest.mark.parametrize(("batch", "woken"), [(1, 3), (2, (3 + 4.5) / 2)])
+def test_the_spread_is_that_of_the_timed_runs_and_a_batch_reads_the_experts_it_wakes(monkeypatch, batch, woken):
+    spec, backend = ROUTED_SPECS["qwen3_moe"], endless(max_batch=2)
+    backend.routed = torch.zeros(2, 12, dtype=torch.int32)
+    timed = torch.tensor([[2] * 3 + [0] * 9, [0] * 6 + [1] * 6])  # The same three always; six, each half the time.
+    tallies = iter([torch.ones_like(timed), timed, timed])
+
+    def time_run(engine, requests):
+        backend.routed += next(tallies)
+        return Run(200, 5, ((0, 3),))
+
+    monkeypatch.setattr(measuring, "time_run", time_run)
+    report = run_bench(lambda name: Engine(backend, None, spec), "auto", Workload(10, 4, 2, batch=batch), quiet)
+    found = json.loads(as_json(report))
+    spread = {"used_share": 9 / 24, "effective_experts": 4.5, "least_effective_experts": 3, "experts_per_step": woken}
+    assert found["routing"] == pytest.approx({"experts": 12, "active": 3, **spread})
+    values = spec.parameters_per_token + (woken - 3) * 2 * 3 * 64 * 96 + 12 * 128
+    assert found["bytes_per_token"] == pytest.approx(2 * values / batch)
+    assert "37.5% were used, as evenly as 4.5 (3.0 in the narrowest layer)" in as_text(report)
+
+
+def test_a_routed_model_is_compared_with_the_baseline_that_runs_it(tmp_path, capsys):
+    folder = store_as_mxfp4(save_checkpoint(tmp_path, "gpt_oss"))
+    options = ["--backend", "pytorch", "--context", "8", "--tokens", "4", "--runs", "1", "--compare"]
+    assert main(["bench", "--model", str(folder), *options]) == 0
+    rows = {line.split()[0]: line for line in capsys.readouterr().out.splitlines() if line}
+    assert rows["Model"].endswith("quantised to mxfp4")
+    assert "3 of 12 experts a token" in rows["Routing"]
+    assert rows["transformers"].endswith("x (mxfp4 expanded at load)")
+    assert "did not run: The compiled backend does not run mixtures of experts" in rows["compiled"]
 
 
 def test_a_batch_has_distinct_prompts_and_needs_a_backend_that_holds_it():

@@ -6,9 +6,11 @@ from dataclasses import replace
 import pytest
 
 from monokernel import Engine
+from monokernel.precision import quantised_spec
 from monokernel.race.abort import Abort
+from monokernel.race.lineup import Lineup
 from monokernel.race.track import Track
-from tests.support.scripted import SPEC, ScriptedBackend, toy_codec
+from tests.support.scripted import ROUTED_SPECS, SPEC, ScriptedBackend, toy_codec
 
 
 def engine(backend, weights, stored=None, *, speculate=False, max_batch=1, note=None):
@@ -64,6 +66,24 @@ def test_one_format_also_races_with_speculation_on_the_same_copy(race):
         ("monokernel int4", "int4 False", "int4", False, 1),
     ]
     assert loads == [("fp8", True, 1), ("int4", False, 1)]
+
+
+@pytest.mark.parametrize(
+    ("served", "lanes"),
+    [
+        (None, ["", " + speculation", " fp8", " fp8 + speculation", " int4"]),
+        ("int4", [" int4", " int4 + speculation", "", " fp8"]),
+    ],
+)
+def test_mxfp4_experts_race_in_every_format_and_without_the_compiled_lane(monkeypatch, served, lanes):
+    monkeypatch.setattr("monokernel.race.lineup.find_spec", lambda name: True)
+    backend, spec = ScriptedBackend(device="GPU"), ROUTED_SPECS["gpt_oss"]
+    backend.name = "monokernel"
+    spec = quantised_spec(replace(spec, experts=replace(spec.experts, format="mxfp4")), served)
+    with Engine(backend, toy_codec(), spec, stored_format="mxfp4") as routed:
+        lineup = Lineup(routed, None)
+    assert [lane.name for lane in lineup.lanes] == [*(f"monokernel{lane}" for lane in lanes), "transformers"]
+    assert lineup.absent == ["PyTorch compiled does not run mixtures of experts"]
 
 
 def test_a_quantised_engine_is_its_own_stacked_lane(race):

@@ -2,13 +2,14 @@
 
 import tempfile
 import time
+from dataclasses import replace
 
 import torch
 
 from monokernel import Engine
 from monokernel.backend import Tokens, Verdict
 from monokernel.request import Logprobs
-from monokernel.spec import ModelSpec, Rope
+from monokernel.spec import Experts, ModelSpec, Rope
 from monokernel.text.codec import Codec
 
 from .tokenizer import EOS, TEMPLATE, save_tokenizer, toy_tokenizer
@@ -26,6 +27,16 @@ SPEC = ModelSpec(
     rope=Rope(tuple(10_000 ** (-pair / 8) for pair in range(8))),
     windows=(0, 0),
 )
+ROUTED_SPECS = {
+    "qwen3_moe": replace(SPEC, qk_norm=True, experts=Experts(12, 3, 96)),
+    "gpt_oss": replace(
+        SPEC,
+        **dict.fromkeys(("qkv_bias", "out_bias", "mlp_bias", "sinks"), True),
+        windows=(7, 0),
+        gate_limit=1.5,
+        experts=Experts(12, 3, 96, router_bias=True),
+    ),
+}
 _TOKENIZER = toy_tokenizer()
 
 

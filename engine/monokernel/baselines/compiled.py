@@ -37,6 +37,8 @@ class CompiledBackend:
     # Not inference_mode: the first capture makes tensors that every later capture in the process writes to.
     @torch.no_grad()
     def __init__(self, weights: Weights, context: int, device: torch.device, progress: Progress | None = None) -> None:
+        if weights.spec.experts:
+            raise BackendError("The compiled backend does not run mixtures of experts; use --backend pytorch")
         self.context = context
         self.device = device_name(device)
         self.dtype = working_dtype(weights.spec.dtype, device)

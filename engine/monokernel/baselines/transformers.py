@@ -8,15 +8,15 @@ from time import perf_counter
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..backend import Job, Progress, Tokens
 from ..eager.backend import device_name, working_dtype
 from ..eager.sampling import Sampler, logprobs
 from ..errors import BackendError
 from ..request import Logprobs
-from ..spec import ModelSpec
-from ..weights import Layer, Weights
+from ..weights import Weights
+from .transformers_model import build_model
 
 
 class TransformersBackend:
@@ -32,7 +32,7 @@ class TransformersBackend:
         self.device = device_name(device)
         self.dtype = working_dtype(weights.spec.dtype, device)
         self._device = device
-        self._model = _build(weights, device, getattr(torch, self.dtype), progress)
+        self._model = build_model(weights, device, getattr(torch, self.dtype), progress)
 
     def decode(self, job: Job) -> Generator[Tokens, None, None]:
         run = _Run(job, self._device)
@@ -91,68 +91,3 @@ class _Run:
 
     def _should_stop(self, ids: Tensor, scores: Tensor, **_: object) -> bool:
         return self._token in self._job.eos or self._job.cancelled.is_set() or self.closed.is_set()
-
-
-def _build(weights: Weights, device: torch.device, dtype: torch.dtype, progress: Progress | None) -> Any:
-    spec = weights.spec
-    with torch.device("meta"):
-        model = _empty_model(spec)
-    body = model.model
-    _fill(body.embed_tokens, weights.embedding(device, dtype))
-    _fill(model.lm_head, body.embed_tokens.weight if spec.tied else weights.head(device, dtype))
-    _fill(body.norm, weights.final_norm(device, dtype))
-    body.rotary_emb.inv_freq = body.rotary_emb.original_inv_freq = torch.tensor(spec.rope.frequencies, device=device)
-    body.rotary_emb.attention_scaling = spec.rope.scale
-    for index, block in enumerate(body.layers):
-        _fill_block(block, weights.layer(index, device, dtype), spec)
-        if progress:
-            progress("Loading weights", index + 1, spec.layers)
-    return model.eval()
-
-
-def _empty_model(spec: ModelSpec) -> Any:
-    """transformers repeats one decoder for each family. These two copies, given the right biases, cover any spec."""
-    import transformers
-
-    kind: Any = transformers.Qwen3ForCausalLM if spec.qk_norm else transformers.Qwen2ForCausalLM
-    return kind(
-        kind.config_class(
-            hidden_size=spec.hidden,
-            intermediate_size=spec.intermediate,
-            num_hidden_layers=spec.layers,
-            num_attention_heads=spec.heads,
-            num_key_value_heads=spec.kv_heads,
-            head_dim=spec.head_dim,
-            vocab_size=spec.vocab,
-            max_position_embeddings=spec.max_positions,
-            rms_norm_eps=spec.rms_eps,
-            use_sliding_window=any(spec.windows),
-            sliding_window=max(spec.windows) or None,
-            layer_types=["sliding_attention" if window else "full_attention" for window in spec.windows],
-        )
-    )
-
-
-def _fill_block(block: Any, layer: Layer, spec: ModelSpec) -> None:
-    attention, mlp, kv_dim = block.self_attn, block.mlp, spec.kv_heads * spec.head_dim
-    qkv = [attention.q_proj, attention.k_proj, attention.v_proj]
-    _fill_parts(qkv, [spec.q_dim, kv_dim, kv_dim], layer.qkv, layer.qkv_bias)
-    _fill_parts([mlp.gate_proj, mlp.up_proj], [spec.intermediate] * 2, layer.gate_up, layer.gate_up_bias)
-    _fill(attention.o_proj, layer.out, layer.out_bias)
-    _fill(mlp.down_proj, layer.down, layer.down_bias)
-    _fill(block.input_layernorm, layer.attention_norm)
-    _fill(block.post_attention_layernorm, layer.mlp_norm)
-    if layer.q_norm is not None and layer.k_norm is not None:
-        _fill(attention.q_norm, layer.q_norm)
-        _fill(attention.k_norm, layer.k_norm)
-
-
-def _fill_parts(modules: list[nn.Module], rows: list[int], weight: Tensor, bias: Tensor | None) -> None:
-    biases = [None] * len(rows) if bias is None else torch.split(bias, rows)
-    for part in zip(modules, torch.split(weight, rows), biases, strict=True):
-        _fill(*part)
-
-
-def _fill(module: nn.Module, weight: Tensor, bias: Tensor | None = None) -> None:
-    module.register_parameter("weight", nn.Parameter(weight, requires_grad=False))
-    module.register_parameter("bias", None if bias is None else nn.Parameter(bias, requires_grad=False))

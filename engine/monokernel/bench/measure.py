@@ -7,10 +7,12 @@ from statistics import fmean, median
 import torch
 
 from ..backend import Progress
+from ..backends import weight_bytes_per_token
 from ..engine import Engine
 from ..errors import BackendError
 from ..request import Request, Sampling
 from .memory import peak_memory
+from .routing import Routing
 from .setup import Setup, setup_fields
 from .timing import Run, time_run
 
@@ -52,6 +54,7 @@ class Measurement(Setup):
     peak_bandwidth: float | None
     bandwidth_share: float | None
     peak_memory_bytes: int | None
+    routing: Routing | None  # None for a dense model, and where the backend doesn't count.
     runs: tuple[Run, ...]
 
 
@@ -63,15 +66,20 @@ def measure(engine: Engine, workload: Workload, progress: Progress) -> Measureme
         )
     requests = [workload.request(info.vocab, index) for index in range(batch)]
     stage = f"Timing {info.backend}"
-    runs = []
+    runs, routed, experts = [], engine._backend.routed, engine._spec.experts
     for done in range(workload.runs + 1):
+        if done == 1 and routed is not None:
+            with engine.exclusive():
+                routed.zero_()
         progress(stage, done, workload.runs + 1)
         runs.append(time_run(engine, requests))
     progress(stage, workload.runs + 1, workload.runs + 1)
     del runs[0]  # The warm-up.
 
     rate = median(run.tokens_per_second for run in runs)
-    bytes_per_step = median(_bytes_per_step(engine, workload.context, run) for run in runs)
+    with engine.exclusive():
+        routing = Routing.of(routed, experts, batch) if experts and routed is not None and routed.any() else None
+    bytes_per_step = _weight_bytes(engine, routing) + median(_kv_bytes(engine, workload.context, run) for run in runs)
     return Measurement(
         **setup_fields(info, speculation=False, batch=batch),
         context=workload.context,
@@ -85,15 +93,26 @@ def measure(engine: Engine, workload: Workload, progress: Progress) -> Measureme
         peak_bandwidth=info.peak_bandwidth,
         bandwidth_share=bytes_per_step * rate / info.peak_bandwidth if info.peak_bandwidth else None,
         peak_memory_bytes=peak_memory(),
+        routing=routing,
         runs=tuple(runs),
     )
 
 
-def _bytes_per_step(engine: Engine, context: int, run: Run) -> float:
-    """The weights once, and each request's keys and values at the positions that were timed."""
+def _weight_bytes(engine: Engine, routing: Routing | None) -> float:
+    """A step reads each weight once, and a batch wakes more experts than one token does."""
+    spec, one_token = engine._spec, engine.info.weight_bytes_per_token
+    if routing is None or spec.experts is None:
+        return one_token
+    one_more = replace(spec, experts=replace(spec.experts, active=routing.active + 1))
+    each = weight_bytes_per_token(engine._backend, one_more) - one_token
+    return one_token + each * (routing.experts_per_step - routing.active)
+
+
+def _kv_bytes(engine: Engine, context: int, run: Run) -> float:
+    """Each request's keys and values at the positions that were timed."""
     kv_values = sum(
         fmean(map(engine._spec.kv_values_per_token, range(context + first, context + last)))
         for first, last in run.spans
     )
     value_bytes: int = getattr(torch, engine.info.dtype).itemsize
-    return engine.info.weight_bytes_per_token + kv_values * value_bytes
+    return kv_values * value_bytes

@@ -7,6 +7,7 @@ from ..cuda.profile import Profile
 from ..request import Sampling
 from .compare import Report
 from .measure import Measurement
+from .routing import Routing
 from .setup import Setup
 from .speculation import Comparison, Pair
 
@@ -36,6 +37,8 @@ def as_text(report: Report) -> str:
         "First token": f"{main.first_token_ms:,.1f} ms",
         "Bandwidth": _bandwidth(report),
     }
+    if main.routing:
+        rows["Routing"] = _routing(main.routing, main.batch)
     if main.peak_memory_bytes is not None:
         rows["Peak memory"] = f"{main.peak_memory_bytes / 1e9:,.2f} GB"
     lines = _labelled(rows)
@@ -143,10 +146,20 @@ def _bandwidth(report: Report) -> str:
     return f"{main.bytes_per_second / 1e9:,.1f} GB/s of weights and KV; {share}; {streaming}"
 
 
+def _routing(routing: Routing, batch: int) -> str:
+    step = f", about {routing.experts_per_step:.1f} a step" if batch > 1 else ""
+    return (
+        f"{routing.active} of {routing.experts} experts a token{step}; {routing.used_share:.1%} were used, "
+        f"as evenly as {routing.effective_experts:.1f} ({routing.least_effective_experts:.1f} in the narrowest layer)"
+    )
+
+
 def _baseline(report: Report, lane: Measurement) -> str:
     main = report.main
     remarks = [_size(lane)] if _size(lane) != _size(main) else []
     if (lane.device, lane.weights) != (main.device, main.weights):
         remarks.append(f"{lane.weights} on {lane.device}")
+    if lane.quantised:
+        remarks.append(f"{lane.weights} expanded at load")
     figures = f"{lane.tokens_per_second:>10,.1f}{lane.first_token_ms:>11,.1f} ms   {report.speedup(lane):.2f}x"
     return f"{lane.backend:<14}{figures}" + "".join(f" ({remark})" for remark in remarks)

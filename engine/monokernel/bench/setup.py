@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ..choices import WEIGHT_FORMATS
 from ..info import Info, speculation_note
 
 
@@ -24,7 +23,7 @@ class Setup:
 def setup_fields(info: Info, *, speculation: bool, batch: int) -> dict[str, Any]:
     return {
         **{name: getattr(info, name) for name in ("model", "real_weights", "weights", "backend", "device", "note")},
-        "quantised": info.weights in WEIGHT_FORMATS,
+        "quantised": info.weights != info.dtype,
         "speculation": speculation,
         "speculation_note": speculation_note(info.backend) if speculation else None,
         "batch": batch,

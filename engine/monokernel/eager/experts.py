@@ -56,7 +56,7 @@ def _group(picks: Tensor, together: int) -> list[Tensor]:
 
     Experts with like numbers of tokens share a table, so little of it is padding.
     """
-    ids, counts = torch.unique(picks, return_counts=True)  # type: ignore[no-untyped-call]
+    ids, counts = torch.unique(picks, return_counts=True)
     steps = torch.arange(int(counts.max()))
     places = picks.argsort(stable=True)[((counts.cumsum(0) - counts)[:, None] + steps).clamp(max=len(picks) - 1)]
     table = torch.cat([ids[:, None], places.masked_fill(steps >= counts[:, None], len(picks))], 1)

@@ -29,6 +29,11 @@ NAMES = {
 }
 
 
+def weights_option(name: str) -> str | None:
+    """The `--weights` that an engine's `info.weights` stands for. MXFP4 experts are no choice, and don't count."""
+    return next((format for format in name.split("+") if format in WEIGHT_FORMATS), None)
+
+
 @dataclass(frozen=True)
 class Watcher:
     """Where a lane reports while it runs."""
@@ -66,7 +71,7 @@ class Served:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self.backend, self.weights = engine.info.backend, engine.info.weights
+        self.backend, self.weights = engine.info.backend, weights_option(engine.info.weights)
 
     def engine(self, progress: Progress) -> Engine:
         return self._engine
@@ -112,7 +117,7 @@ class EngineLane:
         self.backend, self.queues = source.backend, isinstance(source, Served)
         self.name = (
             NAMES.get(self.backend, self.backend)
-            + (f" {source.weights}" if source.weights in WEIGHT_FORMATS else "")
+            + (f" {source.weights}" if source.weights else "")
             + (" + speculation" if speculation else "")
             + (f" in a batch of {batch}" if batch > 1 else "")
         )

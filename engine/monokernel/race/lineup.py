@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from ..choices import WEIGHT_FORMATS
 from ..info import Info
-from .lanes import NAMES, Copy, EngineLane, Served
+from .lanes import NAMES, Copy, EngineLane, Served, weights_option
 
 if TYPE_CHECKING:
     from ..engine import Engine
@@ -24,11 +24,11 @@ class Lineup:
     def __init__(self, engine: Engine, model: str | Path | None) -> None:
         info, served = engine.info, Served(engine)
         self.context = min(CONTEXT, info.context)
-        obstacles, model = _obstacles(info), model or info.model
+        obstacles, model = _obstacles(info, routed=engine._spec.experts is not None), model or info.model
         self.absent = [f"{NAMES[backend]} {why}" for backend, why in obstacles.items() if why]
 
         # A served engine that is quantised has the stacked lane already.
-        stacks = info.speculation and info.weights not in WEIGHT_FORMATS
+        stacks = info.speculation and served.weights is None
         self._copies = [
             Copy(model, self.context, info.backend, weights, speculate=stacks and weights == STACKED_FORMAT)
             for weights in _other_formats(info)
@@ -50,20 +50,21 @@ class Lineup:
             copy.close()
 
 
-def _obstacles(info: Info) -> dict[str, str | None]:
+def _obstacles(info: Info, routed: bool) -> dict[str, str | None]:
     """For each other backend, why it can't race here, or None if it can."""
     obstacles = {
         "monokernel": "needs a GPU" if info.device == "CPU" else "is not the backend being served",
         "compiled": "needs a GPU for its CUDA graphs" if info.device == "CPU" else None,
         "transformers": None if find_spec("transformers") else "is not installed (pip install transformers)",
     }
+    if routed:
+        obstacles["compiled"] = "does not run mixtures of experts"
     obstacles.pop(info.backend, None)
     return obstacles
 
 
 def _other_formats(info: Info) -> list[str | None]:
     """Only the kernel gains speed from a weight format, so other backends race none."""
-    if info.backend != "monokernel" or info.stored_weights in WEIGHT_FORMATS:
+    if info.backend != "monokernel" or weights_option(info.stored_weights):
         return []
-    served = info.weights if info.weights in WEIGHT_FORMATS else None
-    return [weights for weights in (None, *WEIGHT_FORMATS) if weights != served]
+    return [weights for weights in (None, *WEIGHT_FORMATS) if weights != weights_option(info.weights)]

@@ -10,7 +10,7 @@ from .info import Info, speculation_note
 from .request import Delta, FinishReason, Logprobs, Result
 from .spec import ModelSpec
 from .stream import Mailbox
-from .text.answer import AnswerText
+from .text.answer import Answer
 
 
 class Generation:
@@ -18,9 +18,10 @@ class Generation:
 
     party: object = None
 
-    def __init__(self, backend: Backend, job: Job, answer: AnswerText, spec: ModelSpec, info: Info) -> None:
+    def __init__(self, backend: Backend, job: Job, answer: Answer, spec: ModelSpec, info: Info) -> None:
         self.mailbox = Mailbox()
         self._backend, self._job, self._answer, self._spec, self._info = backend, job, answer, spec, info
+        answer.begin(job.prompt)
         self._text: list[str] = []
         self._ids: list[int] = []
         self._logprobs: list[Logprobs] = []
@@ -81,8 +82,12 @@ class Generation:
         # A step's last token was not drafted, unless a stop string cut the step short.
         steps = len(verdicts) - sum(verdict.drafted for verdict in verdicts[:-1])
         reads = len(verdicts) if speculation_note(self._info.backend) else steps
+        parts = self._answer.parts(text := "".join(self._text))
         return Result(
-            text="".join(self._text),
+            text=text,
+            reasoning=parts.reasoning,
+            content=parts.content,
+            tool_calls=parts.calls,
             token_ids=tuple(self._ids),
             finish_reason=self._finish_reason(),
             prompt_tokens=len(self._job.prompt),

@@ -99,6 +99,14 @@ class Request:
             raise RequestError(f"{name} is {found}; use {wanted}", name)
 
 
+class RenderedChat(Request):
+    """For front ends: a chat whose prompt is already token ids, which may end with the start of a call."""
+
+    @property
+    def is_chat(self) -> bool:
+        return True
+
+
 def _is_number(value: object, kind: type) -> bool:
     return isinstance(value, (int, kind)) and not isinstance(value, bool)
 
@@ -132,8 +140,14 @@ class Logprobs:
 
 
 @dataclass(frozen=True)
+class ToolCall:
+    name: str
+    arguments: str  # A JSON object.
+
+
+@dataclass(frozen=True)
 class Result:
-    text: str
+    text: str  # All of the answer, with its reasoning and calls in tags.
     token_ids: tuple[int, ...]  # The end token is included, though it has no text.
     finish_reason: FinishReason
     prompt_tokens: int
@@ -150,6 +164,9 @@ class Result:
     steps: int = 0  # Reads of the weights that gave tokens. Without speculation, one for each.
     accepted_prediction_tokens: int = 0  # Drafts from the request's prediction that proved right,
     rejected_prediction_tokens: int = 0  # and wrong.
+    reasoning: str = ""  # A chat's answer, taken apart. That to a raw prompt is all content.
+    content: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
 
 
 def tokens_per_step(result: Result) -> float | None:

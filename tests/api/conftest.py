@@ -1,7 +1,7 @@
 import pytest
 
 from monokernel.server.state import EngineState
-from tests.server.live import running
+from tests.server.live import HI, running
 from tests.support.scripted import ScriptedBackend, scripted_engine
 
 
@@ -46,3 +46,22 @@ def sdk(client):
         http_client=openai.DefaultHttpxClient(trust_env=False),
     ) as sdk:
         yield sdk
+
+
+@pytest.fixture(params=["whole", "streamed"])
+def ask(request, sdk):
+    """Returns the choice, as the client reads it or puts it together from the stream."""
+    from openai.lib.streaming.chat import ChatCompletionStreamState
+    from openai.types.chat import ChatCompletion, ChatCompletionChunk
+
+    def ask(**options):
+        options = {"model": "monokernel", **HI, **options}
+        if request.param == "whole":
+            reply = sdk.chat.completions.create(**options)
+            return ChatCompletion.model_validate(reply.to_dict(), strict=True).choices[0]
+        assembly = ChatCompletionStreamState()
+        for chunk in sdk.chat.completions.create(**options, stream=True):
+            assembly.handle_chunk(ChatCompletionChunk.model_validate(chunk.to_dict(), strict=True))
+        return assembly.current_completion_snapshot.choices[0]
+
+    return ask

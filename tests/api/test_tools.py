@@ -6,6 +6,7 @@ import pytest
 from tokenizers.processors import TemplateProcessing
 
 from monokernel import Engine
+from tests.api.replies import calls_of, prompt_of
 from tests.server.live import CHAT, HI, error_of
 from tests.support.scripted import SPEC, ScriptedBackend, toy_codec
 from tests.support.tokenizer import IDS, TEMPLATE, toy_tokenizer
@@ -24,33 +25,6 @@ READ = '{"name": "read", "arguments": {"path": "é.py"}}'
 QWEN_CALLS = f'<tool_call>\n{READ}\n</tool_call>\n<tool_call>\n{{"name": "clock", "arguments": {{}}}}\n</tool_call>'
 LLAMA_CALLS = '{"name": "read", "parameters": {"path": "é.py"}}; {"name": "clock", "parameters": {}}'
 BOTH = [("read", {"path": "é.py"}), ("clock", {})]
-
-
-@pytest.fixture(params=["whole", "streamed"])
-def ask(request, sdk):
-    """Returns the choice, as the client reads it or puts it together from the stream."""
-    from openai.lib.streaming.chat import ChatCompletionStreamState
-    from openai.types.chat import ChatCompletion, ChatCompletionChunk
-
-    def ask(**options):
-        options = {"model": "monokernel", **HI, **options}
-        if request.param == "whole":
-            reply = sdk.chat.completions.create(**options)
-            return ChatCompletion.model_validate(reply.to_dict(), strict=True).choices[0]
-        assembly = ChatCompletionStreamState()
-        for chunk in sdk.chat.completions.create(**options, stream=True):
-            assembly.handle_chunk(ChatCompletionChunk.model_validate(chunk.to_dict(), strict=True))
-        return assembly.current_completion_snapshot.choices[0]
-
-    return ask
-
-
-def calls_of(choice):
-    return [(call.function.name, json.loads(call.function.arguments)) for call in choice.message.tool_calls or ()]
-
-
-def prompt_of(backend, state):
-    return b"".join(map(state.engine.token_bytes, backend.jobs[-1].prompt)).decode()
 
 
 @pytest.mark.parametrize(("template", "answer"), [(TEMPLATE, QWEN_CALLS), (LLAMA, LLAMA_CALLS)], ids=["qwen", "llama"])

@@ -8,6 +8,7 @@ import pytest
 from monokernel import BackendError, Engine, Request
 from monokernel.request import Sampling
 from tests.support.checkpoints import save_checkpoint
+from tests.support.formats import final, harmony_engine, on
 from tests.support.scripted import ScriptedBackend, scripted_engine
 
 DAYS = "The days of the week: Monday, Tuesday, Wednesday,"
@@ -40,6 +41,18 @@ def test_json_is_one_object_that_names_its_backend(cli, tiny_model):
     answer = json.loads(run.out)
     assert (answer["backend"], answer["finish_reason"], len(answer["token_ids"])) == ("pytorch", "length", 5)
     assert {"text", "first_token_ms", "tokens_per_second", "device", "model", "seed"} <= answer.keys()
+
+
+@pytest.mark.parametrize(
+    "engine",
+    [lambda: harmony_engine(on("analysis", "Hm.") + final("4"))[0], lambda: scripted_engine("<think>Hm.</think>4")],
+    ids=["channels", "tags"],
+)
+def test_reasoning_goes_to_stderr(cli, monkeypatch, engine):
+    monkeypatch.setattr(Engine, "load", lambda *_, **__: engine())
+    run = cli("generate", "Hi")
+    assert (run.out, "Hm.\n" in run.err) == ("4\n", True)
+    assert json.loads(cli("generate", "--json", "Hi").out).items() >= {"reasoning": "Hm.", "content": "4"}.items()
 
 
 def test_every_sampling_option_reaches_the_backend(cli, backend):

@@ -8,7 +8,9 @@ from threading import Event
 
 import pytest
 
+from monokernel.backend import Verdict
 from tests.server.live import wait_until
+from tests.support.formats import final, harmony_engine, on, tokens
 from tests.support.tokenizer import EOS, TEMPLATE
 from tests.ui.tab import expect, prompt_of
 
@@ -199,3 +201,19 @@ def test_reasoning_folds_away_and_is_not_sent_back(scripted, opened_by):
     tab.send("Sure?")
     wait_until(lambda: len(backend.jobs) == 2)
     assert "assistant\nFour.\n" in prompt_of(backend.jobs[1])
+
+
+def test_the_analysis_channel_folds_away_too(serve, visit):
+    answer = tokens(on("analysis", "Is </think> a tag?") + final("Four."))
+    engine, backend = harmony_engine(answer, judge=lambda job, index, token: Verdict(token == ord("F")))
+    with engine:
+        tab = visit(serve(engine))
+        tab.ask("2+2?")
+        expect(tab.page.get_by_text("a tag?")).to_be_hidden()
+        tab.page.get_by_text("Reasoning").click()
+        expect(tab.page.get_by_text("a tag?")).to_be_visible()
+        tab.ask("Sure?")
+        expect(tab.answers).to_have_text(["Four.", "Four."])
+        assert prompt_of(backend.jobs[1]).endswith("2+2?assistantfinalFour.userSure?assistant")
+        tab.button("Show drafts").first.click()
+        expect(tab.page.locator(".drafts .source mark")).to_have_text(["</think>\n\nF"])

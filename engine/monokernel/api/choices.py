@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ..request import Request
+from ..text.reader import Reader
 from . import limits
 from .errors import ApiError, unsupported
 from .generation import Choice
@@ -20,8 +21,9 @@ def raw_request(
     max_tokens: int | None,
     logprobs: int | None,
     suffix: str | None = None,
+    kind: type[Request] = Request,
 ) -> Request:
-    return Request(
+    return kind(
         prompt,
         raw=True,
         max_tokens=max_tokens,
@@ -84,7 +86,7 @@ def text_choices(options: TextOptions, engine: "Engine") -> list[Choice]:
         if len(options.prompt) > 1:
             engine.encode(request)  # A bad prompt is refused before any of the others starts.
         opening = _as_text(prompt, engine) if options.echo else ""
-        choices += [Choice(sample, opening=opening, repeat=repeat) for sample, repeat in samples(request, options.n)]
+        choices += [Choice(each, Reader(opening=opening), repeat) for each, repeat in samples(request, options.n)]
     return choices
 
 

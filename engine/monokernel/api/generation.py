@@ -2,11 +2,12 @@
 
 from collections.abc import AsyncIterator, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from ..request import Logprobs, Request, Result
-from .answer import AnswerParser, Parts
+from ..text.parser import Parser, Parts
+from ..text.reader import Reader
 from .errors import UnavailableError
 from .interleave import interleave
 
@@ -20,8 +21,7 @@ MERGE_SECONDS = 0.02
 @dataclass(frozen=True)
 class Choice:
     request: Request
-    parser: AnswerParser = field(default_factory=AnswerParser)
-    opening: str = ""  # The end of the prompt, where it counts as the start of the answer.
+    reader: Reader
     repeat: bool = False  # An earlier choice has the same prompt, which usage counts once.
 
 
@@ -61,12 +61,11 @@ class Generation:
 
     async def updates(self) -> AsyncIterator[Update]:
         """Those of choices that decode together come mixed."""
-        openings = {index: choice.opening for index, choice in enumerate(self.choices)}
         async with aclosing(interleave([stream.every(MERGE_SECONDS) for stream in self._streams])) as deltas:
             async for index, delta in deltas:
                 choice, result = self.choices[index], delta.result
-                parser = choice.parser
-                parts = parser.feed(openings.pop(index, "") + delta.text, last=result is not None)
+                parts = choice.reader.read(delta.text, delta.token_ids, last=result is not None)
+                parser = choice.reader.parser
                 if parser.satisfied:
                     self._streams[index].cancel()
                 logprobs = None
@@ -102,7 +101,7 @@ class Generation:
         )
 
 
-def _finish_reason(result: Result, parser: AnswerParser) -> str:
+def _finish_reason(result: Result, parser: Parser) -> str:
     if parser.satisfied or (parser.calls and result.finish_reason == "stop"):
         return "tool_calls"
     if result.finish_reason == "cancelled":  # If the client is still there to read this, it was not the client.
@@ -112,10 +111,6 @@ def _finish_reason(result: Result, parser: AnswerParser) -> str:
 
 def _join(updates: Sequence[Update]) -> Update:
     last = updates[-1]
-    parts = Parts(
-        "".join(update.parts.reasoning for update in updates),
-        "".join(update.parts.content for update in updates),
-        tuple(call for update in updates for call in update.parts.calls),
-    )
+    parts = Parts.join([update.parts for update in updates])
     logprobs = None if last.logprobs is None else [entry for update in updates for entry in update.logprobs or ()]
     return Update(last.index, parts, logprobs, last.finish_reason, last.seed)

@@ -8,8 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..info import speculation_note
-from ..request import tokens_per_step
-from .answer import ToolCall
+from ..request import ToolCall, tokens_per_step
 from .generation import Generation, Update
 
 Json = dict[str, Any]
@@ -153,7 +152,8 @@ class TextWire(Wire):
 
 
 def _call(call: ToolCall) -> Json:
-    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
 
 
 def _spell(data: bytes) -> str:

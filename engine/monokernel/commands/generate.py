@@ -3,12 +3,17 @@
 import json
 import sys
 from argparse import Namespace
+from collections.abc import Iterable
 from dataclasses import asdict
+from typing import TYPE_CHECKING, TextIO
 
 from ..info import speculation_note
-from ..request import Request, Result, tokens_per_step
+from ..request import Delta, Request, Result, tokens_per_step
 from .inputs import read_prediction, read_stdin
 from .terminal import say
+
+if TYPE_CHECKING:
+    from ..text.reader import Reader
 
 # A terminal obeys control characters, so it is shown a stand-in for each but tab and newline.
 _INERT = {code: "\ufffd" for code in (*range(0x20), *range(0x7F, 0xA0)) if chr(code) not in "\t\n"} | {0x0D: ""}
@@ -18,16 +23,14 @@ def run(args: Namespace) -> int:
     request = _request(args)
     from .loading import load_engine  # After the request is checked: importing torch takes seconds.
 
-    with load_engine(args) as engine, engine.stream(request) as stream:
-        try:
-            for delta in stream:
-                if not args.json:
-                    print(delta.text.translate(_INERT) if sys.stdout.isatty() else delta.text, end="", flush=True)
-        finally:
-            if not args.json:
-                print(flush=True)
-    result = delta.result
-    assert result is not None
+    with load_engine(args) as engine:
+        if args.json:
+            result = engine.generate(request)
+        else:
+            assert engine._text, "a loaded model has a tokenizer"
+            reader = engine._text.reader(request, engine.encode(request))
+            with engine.stream(request) as stream:
+                result = _show(stream, reader)
     info = engine.info
     note = speculation_note(result.backend) if result.speculated else None
     if args.json:
@@ -39,6 +42,29 @@ def run(args: Namespace) -> int:
         say(note)
     say(f"{_timings(result, request)}, {info.weights} weights")
     return 0
+
+
+def _show(deltas: Iterable[Delta], reader: "Reader") -> Result:
+    """Reasoning goes to stderr, so that a pipe gets the answer alone."""
+    reasoning = False  # Whether a line of it is open.
+    try:
+        for delta in deltas:
+            parts = reader.read(delta.text, delta.token_ids, last=delta.result is not None)
+            _write(parts.reasoning, sys.stderr)
+            reasoning = reasoning or bool(parts.reasoning)
+            if reasoning and parts.content:
+                _write("\n\n", sys.stderr)
+                reasoning = False
+            _write(parts.content, sys.stdout)
+    finally:
+        _write("\n" if reasoning else "", sys.stderr)
+        print(flush=True)
+    assert delta.result is not None
+    return delta.result
+
+
+def _write(text: str, to: TextIO) -> None:
+    print(text.translate(_INERT) if to.isatty() else text, end="", file=to, flush=True)
 
 
 def _request(args: Namespace) -> Request:

@@ -1,16 +1,24 @@
 """A model's tokenizer and chat templates together: all that the engine knows of text."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, cast
 
 from ..errors import ContextLengthError, ModelError, RequestError
 from ..files import Config
 from ..request import Message, Request
-from .answer import AnswerText
+from .answer import Answer, AnswerText
+from .dialect import HARMONY_TOKENS, Dialect
+from .harmony import FINISHERS, MARKS, ChannelParser
+from .harmony_prompt import check_options, fit_messages, fit_tool
 from .messages import normalise, plain
+from .parser import offered
+from .reader import ChannelReader, Reader
+from .tags import THINK, TagParser, Thinking
 from .template import read_templates
 from .tokenizer import Tokenizer, well_formed
+from .transcript import Transcript
 
 FILES = (
     "tokenizer.json",
@@ -21,6 +29,7 @@ FILES = (
 )
 # These give an answer its structure, so they stay in the text even where a tokenizer calls them special.
 _SHOWN = ("<think>", "</think>", "<tool_call>", "</tool_call>")
+_CALL_TOKENS = 10  # The fewest in a call or a result on a channel: four markers, its header's words, and its body.
 
 
 class _Infill(NamedTuple):
@@ -69,9 +78,15 @@ class Codec:
         older = Config.read(folder / "special_tokens_map.json", optional=True)
         self._named_tokens = _named_tokens(older) | _named_tokens(config)
         self._hidden = frozenset(tokenizer.special.values())
+        self.dialect = Dialect.of(self.chat_template or "")
         usable = (infill for infill in _INFILLS if len(self._ids(infill.markers)) == len(infill.markers))
         self._infill = next(usable, None)
         self.eos = self._ids([self._named_tokens.get("eos_token", "")])
+        if self.dialect.channels:
+            if missing := [token for token in HARMONY_TOKENS if tokenizer.token_id(token) is None]:
+                raise ModelError(f"{folder}: tokenizer.json lacks {missing[0]}, which the chat template uses")
+            self.eos |= self._ids(FINISHERS)  # The first release's generation_config.json leaves out <|call|>.
+            self._hidden -= self._ids(list(MARKS))  # Without them, a raw answer's headers would run into its text.
 
     @property
     def chat_template(self) -> str | None:
@@ -82,7 +97,7 @@ class Codec:
     def encode(self, request: Request, context: int) -> list[int]:
         """The ids of a prompt that is text or messages."""
         if request.is_chat:
-            text = self._chat(request)
+            text = self._chat(request, context)
         elif request.suffix is None:
             text = str(request.prompt)
         else:
@@ -102,10 +117,36 @@ class Codec:
             ends += [*self._infill.markers, *self._infill.ends]
         return self._ids(ends)
 
-    def answer(self, request: Request, eos: frozenset[int]) -> AnswerText:
-        return AnswerText(self.tokenizer.token_bytes, self._hidden | eos, _stops(request))
+    def answer(self, request: Request, eos: frozenset[int]) -> Answer:
+        if request.is_chat and self.dialect.channels:
+            return Transcript(self._channel_reader(request))
+        hidden = self._hidden | eos
+        return AnswerText(self.tokenizer.token_bytes, hidden, _stops(request), partial(self.reader, request))
 
-    def _chat(self, request: Request) -> str:
+    def reader(self, request: Request, prompt: Sequence[int], opening: str = "", one_call: bool = False) -> Reader:
+        """Takes apart the answer to `request`. `opening` is the start of a call, with which `prompt` ends."""
+        if not request.is_chat:
+            return Reader()
+        if self.dialect.channels:
+            channels = self._channel_reader(request, one_call)
+            channels.begin(prompt)
+            return channels
+        thinking = "never" if opening else self.thinking(prompt)
+        parser = TagParser(thinking, offered(request.tools), one_call=one_call, xml=self.dialect.calls == "xml")
+        return Reader(parser, opening)
+
+    def thinking(self, prompt: Sequence[int]) -> Thinking:
+        """Some templates open the reasoning themselves, so that the model writes only its closing tag."""
+        if not self.dialect.think_tags:
+            return "never"
+        ending = b"".join(map(self.tokenizer.token_bytes, prompt[-16:]))
+        return "begun" if ending.rstrip().endswith(THINK.encode()) else "maybe"
+
+    def _channel_reader(self, request: Request, one_call: bool = False) -> ChannelReader:
+        parser = ChannelParser(offered(request.tools), one_call=one_call)
+        return ChannelReader(parser, self.tokenizer, _stops(request))
+
+    def _chat(self, request: Request, context: int) -> str:
         template = self._templates.get("tool_use" if request.tools and "tool_use" in self._templates else "default")
         if template is None:
             raise RequestError(
@@ -114,12 +155,16 @@ class Codec:
         prompt = request.prompt
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else cast(Sequence[Message], prompt)
         as_text = self.tokenizer.as_text
-        return template.render(
-            plain(normalise(messages), "messages", as_text),
-            plain(list(request.tools), "tools", as_text) if request.tools else None,
-            plain(request.template_options, "template_options", str),
-            self._named_tokens,
-        )
+        turns = plain(normalise(messages), "messages", as_text)
+        tools = plain(list(request.tools or ()), "tools", as_text)
+        options = plain(request.template_options, "template_options", str)
+        if self.dialect.channels:
+            check_options(options, template.source)
+            turns, tools = fit_messages(turns), list(map(fit_tool, tools))
+            # The template's time grows with the square of the calls, so a hopeless prompt is refused before it.
+            if sum(_CALL_TOKENS for turn in turns if "tool_calls" in turn or turn["role"] == "tool") > context:
+                raise too_long(context, 0, exact=False)
+        return template.render(turns, tools or None, options, self._named_tokens)
 
     def _fill_in(self, prefix: str, suffix: str) -> str:
         if self._infill is None:

@@ -14,6 +14,7 @@ from ..errors import MonokernelError
 from ..race.timeline import FRAME_SECONDS, Chunk, bandwidth_limit
 from ..request import Delta, Request
 from ..stream import Stream
+from ..text.answer import Answer
 from .events import Event, EventStream
 
 if TYPE_CHECKING:
@@ -54,23 +55,26 @@ class ChatBody(BaseModel):
 
 
 async def answer(engine: Engine, body: ChatBody) -> EventStream:
-    def submit(request: Request) -> tuple[bool, Stream]:
-        return _begins_thinking(engine, request), engine.stream(request)
+    def submit(request: Request) -> tuple[bool, Answer | None, Stream]:
+        return *_shape(engine, request), engine.stream(request)
 
     request = body.request()
-    begins_thinking, stream = await asyncio.to_thread(submit, request)
-    return EventStream(_events(engine, request, stream, begins_thinking), stream.cancel)
+    begins_thinking, transcript, stream = await asyncio.to_thread(submit, request)
+    return EventStream(_events(engine, request, stream, begins_thinking, transcript), stream.cancel)
 
 
-def _begins_thinking(engine: Engine, request: Request) -> bool:
-    """Some templates open the reasoning themselves, so that the model writes only its closing tag."""
-    if "<think>" not in (engine.chat_template or ""):
-        return False
-    return b"".join(map(engine.token_bytes, engine.encode(request)[-8:])).rstrip().endswith(b"<think>")
+def _shape(engine: Engine, request: Request) -> tuple[bool, Answer | None]:
+    """Whether the prompt opens the reasoning; and, where text is not its tokens' bytes, a second writer of it."""
+    codec = engine._text
+    if codec and codec.dialect.channels:
+        transcript = codec.answer(request, frozenset())
+        transcript.begin(engine.encode(request))
+        return False, transcript
+    return bool(codec and codec.dialect.think_tags and codec.thinking(engine.encode(request)) == "begun"), None
 
 
 async def _events(
-    engine: Engine, request: Request, stream: Stream, begins_thinking: bool
+    engine: Engine, request: Request, stream: Stream, begins_thinking: bool, transcript: Answer | None
 ) -> AsyncGenerator[Event, None]:
     speculated = request.speculate and engine.info.speculation
     yield {
@@ -92,12 +96,13 @@ async def _events(
     finally:
         first.cancel()
 
-    yield _tokens(engine, delta := first.result(), speculated)
+    yield _tokens(engine, delta := first.result(), speculated, transcript)
     async for delta in deltas:
-        yield _tokens(engine, delta, speculated)
+        yield _tokens(engine, delta, speculated, transcript)
     if delta.result:
         loop = asyncio.get_running_loop()
-        loop.call_later(_SETTLE_SECONDS, loop.run_in_executor, None, _read_ahead, engine, request, delta.result.text)
+        content = delta.result.content
+        loop.call_later(_SETTLE_SECONDS, loop.run_in_executor, None, _read_ahead, engine, request, content)
 
 
 def _read_ahead(engine: Engine, request: Request, answer: str) -> None:
@@ -107,8 +112,10 @@ def _read_ahead(engine: Engine, request: Request, answer: str) -> None:
         engine.encode(replace(request, prompt=[*cast(list[dict[str, str]], request.prompt), *later]))
 
 
-def _tokens(engine: Engine, delta: Delta, speculated: bool) -> Event:
+def _tokens(engine: Engine, delta: Delta, speculated: bool, transcript: Answer | None) -> Event:
     event: Event = {"type": "tokens", **vars(Chunk.of(engine, delta))}
+    if transcript:  # A replay, and the marks on drafts, need each token's share of the text.
+        event["sizes"] = [len(transcript.push([token])[0].encode()) for token in delta.token_ids]
     if speculated:
         event["drafted"] = list(map(int, delta.drafted))
     if result := delta.result:

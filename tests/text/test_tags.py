@@ -1,13 +1,18 @@
 import json
-import sys
 
 import pytest
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
-from monokernel.api.answer import AnswerParser, Parts, ToolCall
+from monokernel import Request
+from monokernel.request import ToolCall
+from monokernel.text.parser import Parts
+from monokernel.text.tags import TagParser
+from tests.support.scripted import scripted_engine
+from tests.support.tokenizer import TEMPLATE
+from tests.text.work import calls_made
 
-TOOLS = {"clock", "write"}
+TOOLS = {"clock": None, "write": None}
 CLOCK = ToolCall("clock", "{}")
 WRITE = ToolCall("write", '{"text": "é"}')
 
@@ -23,10 +28,8 @@ LLAMA_WRITE = '{"type": "function", "name": "write", "parameters": {"text": "é"
 
 
 def parse(pieces, thinking="maybe", tools=TOOLS, **options):
-    parser = AnswerParser(thinking, tools, **options)
-    fed = [*(parser.feed(piece) for piece in pieces), parser.feed("", last=True)]
-    calls = tuple(call for parts in fed for call in parts.calls)
-    return Parts("".join(parts.reasoning for parts in fed), "".join(parts.content for parts in fed), calls)
+    parser = TagParser(thinking, tools, **options)
+    return Parts.join([*(parser.feed(piece) for piece in pieces), parser.feed("", last=True)])
 
 
 @pytest.mark.parametrize(
@@ -110,7 +113,7 @@ def test_one_call_drops_what_follows():
 
 
 def test_text_and_calls_come_out_as_soon_as_they_are_certain():
-    parser = AnswerParser("maybe", TOOLS)
+    parser = TagParser("maybe", TOOLS)
     assert parser.feed("<think>So") == Parts(reasoning="So")
     assert parser.feed("</think>One <tool") == Parts(content="One")
     assert parser.feed("box>") == Parts(content=" <toolbox>")
@@ -131,7 +134,7 @@ FRAGMENTS += ["<|python_tag|>", "```json", "```", "{", "}", '"', "\\", ";", " ",
 )
 def test_any_split_gives_the_same_parts_and_loses_no_text(text, cuts, thinking):
     edges = [0, *sorted(cuts), len(text) + 300]
-    whole = AnswerParser(thinking, TOOLS).feed(text, last=True)
+    whole = TagParser(thinking, TOOLS).feed(text, last=True)
     assert parse([text[edges[i] : edges[i + 1]] for i in range(len(edges) - 1)], thinking) == whole
     assert parse(text, thinking) == whole
     assert (whole.reasoning + whole.content).count("word") == text.count("word")
@@ -144,13 +147,14 @@ def test_any_split_gives_the_same_parts_and_loses_no_text(text, cuts, thinking):
     [("", "word "), ("a", " "), ("<think>", "<"), ('<tool_call>{"a": "', "x\\n"), ("", "<tool_call>{")],
 )
 def test_work_grows_linearly(start, piece):
-    def calls_made(pieces):
-        events = []
-        sys.setprofile(lambda *_: events.append(None))
-        try:
-            parse([start, *[piece] * pieces])
-        finally:
-            sys.setprofile(None)
-        return len(events)
+    assert calls_made(lambda: parse([start, *[piece] * 2000])) < 11 * calls_made(lambda: parse([start, *[piece] * 200]))
 
-    assert calls_made(2000) < 11 * calls_made(200)
+
+@pytest.mark.parametrize(("template", "opening"), [(TEMPLATE, "<think>"), (TEMPLATE + "<think>", "")])
+def test_a_chats_result_holds_its_parts(template, opening):
+    text = f"{opening}Hm.</think>Looking.{QWEN_CLOCK}"
+    with scripted_engine(text, template=template) as engine:
+        chat = engine.generate(Request("Hi", tools=[{"name": "clock"}]))
+        raw = engine.generate(Request("Hi", raw=True))
+    assert (chat.text, chat.reasoning, chat.content, chat.tool_calls) == (text, "Hm.", "Looking.", (CLOCK,))
+    assert (raw.reasoning, raw.content, raw.tool_calls) == ("", text, ())

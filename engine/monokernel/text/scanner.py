@@ -6,6 +6,7 @@ therefore gives the same result for any split of its input, and looks at each ch
 
 import re
 from collections.abc import Callable, Generator
+from functools import cache
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -21,6 +22,7 @@ class Scanner:
         self._text = ""
         self._at = 0
         self._closed = False
+        self._consumed: list[str] | None = None  # While a step is recorded.
 
     def push(self, text: str, *, last: bool) -> None:
         self._text, self._at, self._closed = self._text[self._at :] + text, 0, last
@@ -43,20 +45,40 @@ class Scanner:
         return ""
 
     def space(self) -> Step[str]:
-        return self._run(_SPACE)
+        return self.run(_SPACE)
 
-    def until(self, marker: str, emit: Callable[[str], None]) -> Step[str]:
-        """Emit text as it arrives, up to `marker` or the end. Whitespace just before `marker` is returned instead."""
+    def run(self, characters: re.Pattern[str]) -> Step[str]:
+        """Consume and return the longest run of a class of characters."""
+        parts: list[str] = []
+        yield from self.stream(characters, parts.append)
+        return "".join(parts)
+
+    def stream(self, characters: re.Pattern[str], emit: Callable[[str], None]) -> Step[None]:
+        """Emit that run as it arrives."""
+        while (yield from self.peek()) and (run := characters.match(self._text, self._at)) and run[0]:
+            emit(self._advance(len(run[0])))
+
+    def recorded(self, step: Step[T]) -> Step[tuple[T, str]]:
+        """What `step` returns, and the text that it consumed."""
+        outer, self._consumed = self._consumed, []
+        result = yield from step
+        text, self._consumed = "".join(self._consumed), outer
+        if outer is not None:
+            outer.append(text)
+        return result, text
+
+    def until(self, markers: tuple[str, ...], emit: Callable[[str], None]) -> Step[str]:
+        """Emit text as it arrives, up to a marker or the end. Whitespace just before a marker is returned instead."""
         gap: list[str] = []
         while True:
-            found = self._text.find(marker, self._at)
-            end = found if found >= 0 else len(self._text) - (0 if self._closed else self._begun(marker))
+            found = _first_of(markers).search(self._text, self._at)
+            end = found.start() if found else len(self._text) - (0 if self._closed else max(map(self._begun, markers)))
             text = self._advance(end - self._at)
             if words := text.rstrip():
                 emit("".join(gap) + words)
                 gap.clear()
             gap.append(text[len(words) :])
-            if found >= 0:
+            if found:
                 return "".join(gap)
             if self._closed:
                 emit("".join(gap))
@@ -79,24 +101,18 @@ class Scanner:
                 depth += 1 if mark == "{" else -1
                 if depth == 0:
                     break
-            parts.append((yield from self._run(_BETWEEN_STRINGS)))
+            parts.append((yield from self.run(_BETWEEN_STRINGS)))
         return "".join(parts)
 
     def _string(self) -> Step[str]:
         """The rest of a JSON string, with its closing quote."""
         parts: list[str] = []
         while True:
-            parts.append((yield from self._run(_IN_STRING)))
+            parts.append((yield from self.run(_IN_STRING)))
             parts.append(mark := (yield from self.take('"', "\\")))
             if mark != "\\":
                 return "".join(parts)
             parts.append(self._advance(len((yield from self.peek()))))
-
-    def _run(self, characters: re.Pattern[str]) -> Step[str]:
-        parts: list[str] = []
-        while (yield from self.peek()) and (run := characters.match(self._text, self._at)) and run[0]:
-            parts.append(self._advance(len(run[0])))
-        return "".join(parts)
 
     def _begun(self, marker: str) -> int:
         """How many of the last characters could be the start of `marker`."""
@@ -104,4 +120,12 @@ class Scanner:
 
     def _advance(self, count: int) -> str:
         self._at += count
-        return self._text[self._at - count : self._at]
+        text = self._text[self._at - count : self._at]
+        if self._consumed is not None:
+            self._consumed.append(text)
+        return text
+
+
+@cache
+def _first_of(markers: tuple[str, ...]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, markers)))

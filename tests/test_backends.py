@@ -24,6 +24,7 @@ def kernel(monkeypatch):
     """A GPU that passes the probe, and a kernel backend that the test supplies."""
     module = SimpleNamespace()
     monkeypatch.setattr("monokernel.cuda.probe.probe", lambda: None)
+    monkeypatch.setattr("monokernel.engine.check_memory", lambda *_: None)
     monkeypatch.setitem(sys.modules, "monokernel.cuda.backend", module)
     return module
 

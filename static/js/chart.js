@@ -5,7 +5,7 @@ import { url } from "./server.js";
 import { colour, onThemeChange } from "./theme.js";
 
 const MIN_GAP_MS = 100;
-const CONFIG = { displayModeBar: false, doubleClick: false, showTips: false };
+export const CONFIG = { displayModeBar: false, doubleClick: false, showTips: false };
 
 export const plotly = new Promise((resolve) => {
   document.head.append(element("script", { src: url("plotly.js"), onload: () => resolve(window.Plotly) }));
@@ -14,6 +14,9 @@ export const plotly = new Promise((resolve) => {
 export function font() {
   return { family: getComputedStyle(document.body).getPropertyValue("--font"), size: 11, color: colour("axis") };
 }
+
+/** Plotly reads labels as HTML. */
+export const label = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;");
 
 export class Chart {
   #node;
@@ -60,7 +63,7 @@ function trace({ x, y, name = "", colour: hue, dash = "solid", fill }, scale, un
   return {
     x: x.map((seconds) => seconds * scale),
     y,
-    name: name.replaceAll("&", "&amp;").replaceAll("<", "&lt;"), // Plotly reads labels as HTML.
+    name: label(name),
     type: "scatter",
     mode: "lines",
     line: { color: colour(hue), width: 2, dash },
@@ -91,8 +94,8 @@ function layout({ seconds, top, limit }, scale) {
 }
 
 /** Above the plot, where a line that passes the limit can't cross it. */
-function key(label) {
-  const text = `<span style="color:${colour("limit")}"><b>– –</b></span> ${label}`;
+function key(name) {
+  const text = `<span style="color:${colour("limit")}"><b>– –</b></span> ${name}`;
   return { text, xref: "paper", yref: "paper", x: 1, y: 1, xanchor: "right", yanchor: "bottom", showarrow: false };
 }
 

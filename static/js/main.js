@@ -2,6 +2,7 @@
 
 import { startChat } from "./chat/chat.js";
 import { $ } from "./dom.js";
+import { startEstimate } from "./estimate/estimate.js";
 import { reformat, startMarkdown } from "./markdown.js";
 import { startProfile } from "./profile.js";
 import { startRace } from "./race/race.js";
@@ -31,5 +32,6 @@ export function start() {
     poll();
     whenMounted(["#race-prompt textarea", "#race-seed input", "#race-start", "#race-lanes"], startRace);
     whenMounted(["#profile-context input", "#profile-start", "#profile-chart"], startProfile);
+    whenMounted(["#estimate-form"], startEstimate);
   });
 }

@@ -6,7 +6,7 @@ import pytest
 
 from monokernel.commands.terminal import StderrProgress
 
-COMMANDS = ("serve", "generate", "bench", "record", "doctor")
+COMMANDS = ("serve", "generate", "bench", "estimate", "record", "doctor")
 
 
 def test_help_needs_no_heavy_import(python):

@@ -63,7 +63,7 @@ def test_widths_and_themes(scripted):
         assert page.evaluate("[document.documentElement, scroller].map(n => n.scrollWidth - n.clientWidth)") == [0, 0]
 
     last_tab, toolbar = page.get_by_role("tab").last.bounding_box(), page.locator("#toolbar").bounding_box()
-    assert last_tab["x"] + last_tab["width"] <= toolbar["x"]
+    assert last_tab["y"] + last_tab["height"] <= toolbar["y"]
 
     def brightness():
         colour = page.locator("#scroller").evaluate("node => getComputedStyle(node).backgroundColor")

@@ -25,4 +25,6 @@ def run(args: Namespace) -> int:
 
 
 def _config_path(model: str) -> Path:
-    return Path(model) if os.path.isfile(model) else locate(model).folder / "config.json"
+    if model.lower().endswith(".json") and os.path.isfile(model):
+        return Path(model)
+    return locate(model).folder / "config.json"

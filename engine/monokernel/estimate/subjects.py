@@ -50,9 +50,9 @@ def _deepseek_v4(name: str, total: float, active: float, layers: int, experts: i
         expert_format="mxfp4",
     )
     assumption = (
-        f"The model goes by its published size: {active / 1e9:.0f}B of {total / 1e9:,.0f}B parameters active, in {layers} "
-        f"layers that take {chosen} of {experts} experts. Its compressed KV cache is not counted, nor the extra "
-        "stages of its attention and its residual."
+        f"The model goes by its published size: {active / 1e9:.0f}B of {total / 1e9:,.0f}B parameters active, in "
+        f"{layers} layers that take {chosen} of {experts} experts. Its compressed KV cache is not counted, nor the "
+        "extra stages of its attention and its residual."
     )
     return Subject(name, outline, "monokernel does not run DeepSeek V4.", assumption)
 

@@ -13,7 +13,7 @@ from .theme import theme
 
 _FILES = "playground/files"
 _MAIN = f"(await import(new URL('{_FILES}/js/main.js', document.baseURI)))"
-_STYLES = ("base", "layout", "chat", "edits", "markdown", "speed", "race", "profile")
+_STYLES = ("base", "layout", "chat", "edits", "markdown", "speed", "race", "profile", "estimate", "tabs")
 
 
 def add_page(app: FastAPI) -> None:
@@ -46,6 +46,8 @@ def _blocks() -> gr.Blocks:
                 _race()
             with gr.Tab("Profile"):
                 _profile()
+            with gr.Tab("Estimate"):
+                _view("estimate")  # Its controls are the browser's own: the server lists their options later.
 
         names, components = json.dumps(list(controls)), list(controls.values())
         gr.on(

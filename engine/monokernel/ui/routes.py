@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import asdict
 from functools import cache
+from importlib import import_module
+from types import ModuleType
 from typing import TYPE_CHECKING, TypeVar
 
 from fastapi import APIRouter, FastAPI, Request
@@ -74,6 +77,19 @@ def add_routes(app: FastAPI, state: EngineState, settings: UiSettings) -> None:
     async def profile(request: Request) -> Response:
         return await _respond(request, profiling.ProfileBody, lambda body: profiling.profile(engine(), body))
 
+    @router.get("/estimate")
+    async def estimate_choices() -> Event:
+        return (await _estimating()).choices()
+
+    @router.post("/estimate")
+    async def estimate(request: Request) -> Response:
+        estimating = await _estimating()
+
+        async def figures(body: BaseModel) -> Response:
+            return JSONResponse(await asyncio.to_thread(estimating.answer, body, engine))
+
+        return await _respond(request, estimating.EstimateBody, figures)
+
     @router.post("/render")
     async def render(request: Request) -> Response:
         async def blocks(body: RenderBody) -> Response:
@@ -82,6 +98,11 @@ def add_routes(app: FastAPI, state: EngineState, settings: UiSettings) -> None:
         return await _respond(request, RenderBody, blocks)
 
     app.include_router(router)
+
+
+async def _estimating() -> ModuleType:
+    """Imported late and off the event loop, because reading the shapes imports torch."""
+    return await asyncio.to_thread(import_module, ".estimating", __package__)
 
 
 def _describe(engine: Engine) -> Event:

@@ -1,0 +1,92 @@
+import pytest
+
+from monokernel import RequestError, footprint
+from monokernel.cards import find_card
+from monokernel.estimate.calculator import Calculator
+from monokernel.estimate.measurements import Row
+from monokernel.estimate.subjects import NAMED
+from monokernel.shapes import SHAPES
+
+ROWS = [
+    Row("smollm2-135m", None, "H200", 384, 4000, "a test"),
+    Row("qwen2.5-coder-1.5b", None, "H200", 384, 1200, "a test"),
+    Row("qwen2.5-coder-1.5b", "fp8", "H200", 384, 1600, "a test"),
+]
+
+
+def estimate(shape, gpu="h200", rows=ROWS, **options):
+    return Calculator(rows).estimate(NAMED[shape], find_card(gpu), **options)
+
+
+@pytest.mark.parametrize(
+    ("shape", "total", "active"),
+    [
+        ("qwen2.5-coder-7b", 7_615_616_512, 7_070_619_136),
+        ("qwen3-coder-30b-a3b", 30_532_122_624, 3_041_867_776),
+        ("gpt-oss-20b", 20_914_757_184, 3_608_307_264),
+        ("gpt-oss-120b", 116_829_156_672, 5_132_849_472),
+        ("deepseek-v4-flash", 284e9, 13e9),
+        ("deepseek-v4-pro", 1.6e12, 49e9),
+    ],
+)
+def test_parameters_are_the_published_ones_but_for_norms_and_biases(shape, total, active):
+    found = estimate(shape)
+    assert (found.parameters, found.active_parameters) == pytest.approx((total, active), rel=1e-3)
+
+
+def test_bytes_count_formats_and_windows():
+    found = estimate("gpt-oss-20b", "h100", context=10_000)
+    experts = 24 * 4 * 3 * 2880 * 2880
+    assert found.weight_bytes_per_token == 2 * (found.active_parameters - experts) + experts * 17 // 32
+    assert found.kv_bytes_per_token == 12 * (10_000 + 128) * 2 * 8 * 64 * 2
+    assert found.bandwidth_limit == 3.35e12 / (found.weight_bytes_per_token + found.kv_bytes_per_token)
+    assert found.needed_bytes == footprint.kernel_bytes(SHAPES["gpt-oss-20b"], 10_000)
+
+
+@pytest.mark.parametrize("shape", NAMED)
+def test_speed_stays_under_the_limit_and_follows_bandwidth_and_context(shape):
+    fast, slow, long = estimate(shape, "b200"), estimate(shape, "3090"), estimate(shape, "3090", context=8192)
+    assert fast.tokens_per_second > slow.tokens_per_second >= long.tokens_per_second
+    assert all(each.tokens_per_second < each.bandwidth_limit for each in (fast, slow, long))
+
+
+def test_what_does_not_fit_is_told_what_would():
+    assert estimate("gpt-oss-120b", "h100").fits
+    assert estimate("qwen3-coder-30b-a3b", "4090").would_fit_with.startswith("--weights int4")
+    assert estimate("deepseek-v4-pro").would_fit_with == "--gpus 7"
+    assert [estimate("deepseek-v4-pro", gpus=count).fits for count in (6, 7)] == [False, True]
+
+
+def test_only_the_very_case_that_was_measured_is_no_projection():
+    measured = estimate("qwen2.5-coder-1.5b", weights="fp8")
+    assert (measured.projection, measured.measured_tokens_per_second) == (False, 1600)
+    for change in ({"weights": "int4"}, {"gpu": "h100"}, {"gpus": 2}, {"context": 385}):
+        other = estimate("qwen2.5-coder-1.5b", **change)
+        assert (other.projection, other.measured_tokens_per_second) == (True, None)
+
+
+@pytest.mark.parametrize(
+    ("shape", "gpu", "gpus", "marked"),
+    [
+        ("gpt-oss-20b", "h100", 1, set()),
+        ("gpt-oss-20b", "4090", 1, {"gpu"}),
+        ("gpt-oss-20b", "h200", 2, {"gpus"}),
+        ("deepseek-v4-flash", "mi300x", 8, {"model", "gpu", "gpus"}),
+    ],
+)
+def test_what_we_do_not_run_is_marked(shape, gpu, gpus, marked):
+    assert estimate(shape, gpu, gpus=gpus).not_run.keys() == marked
+
+
+def test_the_caveats_follow_the_measurements():
+    before = estimate("gpt-oss-120b", "b200")
+    after = estimate("gpt-oss-120b", "b200", [*ROWS, Row("gpt-oss-20b", None, "B200", 384, 700, "a test")])
+    assert [caveat in " ".join(before.notes) for caveat in ("none on the B200", "No model with experts")] == [True] * 2
+    assert (after.notes, after.not_run) == (["The costs are fitted to 4 measurements on the H200 and B200."], {})
+    assert after.fixed_microseconds_per_layer > before.fixed_microseconds_per_layer
+
+
+@pytest.mark.parametrize("options", [{"gpus": 0}, {"gpus": 10**9}, {"context": 8193}, {"weights": "int2"}])
+def test_a_wrong_option_is_named(options):
+    with pytest.raises(RequestError, match=f"^{next(iter(options))} is"):
+        estimate("smollm2-135m", **options)

@@ -123,6 +123,8 @@ def _reference(folder, ids, dtype, device, **options):
         model = _expand_mxfp4(folder, config, dtype).to(device)
     else:
         model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device)
+    for layer in model.model.layers if config.model_type == "gpt_oss" else ():
+        layer.mlp.experts.limit = config.swiglu_limit  # transformers 5.17 always takes 7.
     with torch.inference_mode():
         return model(torch.tensor([list(ids)], device=device), **options), config
 

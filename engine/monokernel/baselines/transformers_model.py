@@ -60,7 +60,6 @@ def _empty_model(spec: ModelSpec) -> Any:
             kind = transformers.GptOssForCausalLM
             settings |= {
                 "intermediate_size": experts.intermediate,
-                "swiglu_limit": spec.gate_limit,
                 "sliding_window": max(spec.windows) or spec.max_positions,  # It makes that mask even if unused.
                 "rope_parameters": {"rope_type": "default"},
             }
@@ -97,6 +96,8 @@ def _fill_experts(mlp: Any, layer: Layer, weights: Weights, index: int) -> None:
         gate_up[each] = _alternate(expert["gate_up"].T) if clamped else expert["gate_up"]
         down[each] = expert["down"].T if clamped else expert["down"]
     _set(experts, gate_up_proj=gate_up, down_proj=down)
+    if clamped:
+        experts.limit = weights.spec.gate_limit  # Older releases don't read it from the config.
     if layer.gate_up_bias is not None:
         _set(experts, gate_up_proj_bias=_alternate(layer.gate_up_bias), down_proj_bias=layer.down_bias)
 

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from monokernel import Engine, Request
 from monokernel.choices import MOST_BATCH
-from monokernel.shapes import SHAPES
+from monokernel.shapes import SHAPES, shortened
 from monokernel.weights import RandomWeights
 
 CONTEXT = 2600  # Answers cross every change in how attention is split.
@@ -47,8 +47,7 @@ def main():
     parser.add_argument("--layers", type=int, help="keep only this many, to finish sooner")
     parser.add_argument("--tokens", type=int, default=1_000_000)
     options = parser.parse_args()
-    spec, rng = SHAPES[options.shape], random.Random(0)
-    spec = replace(spec, layers=options.layers or spec.layers, windows=spec.windows[: options.layers])
+    spec, rng = shortened(options.shape, options.layers), random.Random(0)
     engine = Engine._from_weights(
         RandomWeights(spec), name=options.shape, backend="monokernel", context=CONTEXT, max_batch=MOST_BATCH
     )

@@ -26,7 +26,7 @@ from monokernel.drafting import MOST_WIDTH
 from monokernel.eager.model import cache_shape, rope_table
 from monokernel.quantise import quantise
 from monokernel.request import Sampling
-from monokernel.shapes import SHAPES
+from monokernel.shapes import SHAPES, shortened
 from monokernel.weights import RandomWeights
 
 
@@ -53,10 +53,10 @@ def main():
     parser.add_argument("variants", nargs="+")
     parser.add_argument("--positions", default="384", help="comma-separated lengths of context")
     parser.add_argument("--steps", type=int, default=64)
+    parser.add_argument("--layers", type=int, help="keep only this many, to load sooner")
     parser.add_argument("--weights", choices=("fp8", "int4"))
     options = parser.parse_args()
-    weights = RandomWeights(SHAPES[options.shape])
-    weights = quantise(weights, options.weights) if options.weights else weights
+    weights = quantise(RandomWeights(shortened(options.shape, options.layers)), options.weights)
     spec, runtime = weights.spec, CudaRuntime()
     positions = [int(position) for position in options.positions.split(",")]
     plans = [plan_for(spec, runtime.gpu, variant) for variant in options.variants]
@@ -66,7 +66,7 @@ def main():
     context, models = max(positions) + options.steps * MOST_WIDTH, {}
     rope = rope_table(spec, context, runtime.device)
     cache = torch.randn(cache_shape(spec, context), device=runtime.device, dtype=torch.bfloat16)
-    print(f"{options.shape} in {options.weights or spec.dtype} on {runtime.gpu.name}")
+    print(f"{options.shape} in {spec.format or spec.dtype}, {spec.layers} layers, on {runtime.gpu.name}")
     print(f"Microseconds a step, and a checksum of the tokens, after {options.positions} positions")
     for variant, (plan, nodes) in zip(options.variants, plans, strict=True):
         if plan.blocks not in models:

@@ -7,7 +7,7 @@
 
 constexpr int kThreads = kWarps * 32;  // Without the feeder.
 constexpr int kRingBytes = kSlots * kSlotBytes;
-constexpr int kWidestInput = greater(kHidden, greater(kQDim, kIntermediate));
+constexpr int kWidestInput = greater(kHidden, greater(kQDim, kActive * kIntermediate));
 constexpr int kInputPitch = kInputColumns + 32;  // Between nodes' inputs. Padded against bank conflicts.
 static_assert(kWidth == 1 || kInputColumns >= greater(kHidden, kQDim), "only activations come in windows");
 

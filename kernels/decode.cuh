@@ -16,6 +16,7 @@ DEVICE u32 forward(State& state) {
 
 KERNEL(kThreads + 32) decode(BY_VALUE Launch launch) {
   if (ptx::thread() == 0) shared().deadline_ns = ptx::nanoseconds() + launch.budget_ns;
+  if (kRouted && ptx::thread() == 0) ptx::barrier_init(&routes().known, 1);
   open_ring();
   const int own_warp = ptx::uniform_warp();
   if (own_warp == kWarps) return feed(launch);

@@ -41,6 +41,7 @@ struct Launch {
   Mail* mail;                   // Zeroed before each launch.
   float* node_logits;           // [node][vocab]: too many for shared memory.
   Words<4>* successors;         // [vocab]: see drafts/successors.cuh.
+  u32* routed;                  // [layer][expert]: counts the times that each is chosen.
   Words<4>* trace;              // [block][stage] of the last step, in a traced build.
   u64* stop;                    // Host memory: the host sets it to end the launch.
   u64* fault;                   // Host memory: the kernel sets it before it traps.

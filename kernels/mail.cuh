@@ -20,7 +20,8 @@ enum Residual { kAfterAttention, kAfterMlp };
 // One node's mailboxes. A step that lacks the node leaves them, and their tags, alone.
 struct alignas(128) Desk {
   alignas(128) u32 residual[2][kHidden];  // FP32
-  alignas(128) u32 activations[kIntermediate / 2];
+  alignas(128) u32 activations[kActive][kIntermediate / 2];  // By slot: see routes.cuh.
+  alignas(128) u32 scores[kRouted ? Router::kRows : 1];      // The router's, in FP32.
   alignas(128) u32 qkv[kQkvDim];                          // FP32
   Split narrow[kNarrowSplits * (kNarrowSplits + 1) / 2];  // A mailbox for each number of splits, by rule 1.
   Split wide[kWideSplits];

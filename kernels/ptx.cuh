@@ -60,6 +60,7 @@ DEVICE float exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
   return y;
 }
+DEVICE int count_bits(u32 x) { return __popc(x); }
 DEVICE u32 low_halves(u32 a, u32 b) { return __byte_perm(a, b, 0x5410); }
 DEVICE u32 high_halves(u32 a, u32 b) { return __byte_perm(a, b, 0x7632); }
 // Two signed bytes, each widened to 16 bits.
@@ -232,6 +233,11 @@ DEVICE bool barrier_try(u64* barrier, u32 parity) {
 DEVICE u64 evict_first() {
   u64 policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+DEVICE u64 evict_normal() {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
   return policy;
 }
 // Hopper and later: arrives at the barrier, and holds its phase open until the bytes have landed.

@@ -1,13 +1,16 @@
-// Moves matrices between plain rows and the blocks' streams: in at load, and out again as 16-bit weights, a layer
-// at a time, for prefill. The streams are the only lasting copy.
+// Moves matrices between plain rows and the blocks' streams: in at load, and out again as 16-bit weights, a layer or
+// a few experts at a time, for prefill. The streams are the only lasting copy.
 #pragma once
 #include "layout.cuh"
 
 struct Repack {
   char* streams;
-  PlainRows plain;  // A layer's four matrices, one after another; or the LM head.
+  PlainRows plain;  // One after another: a layer's matrices, or each expert's two, or the LM head.
+  char* router;     // A layer's, in 16 bits whatever the format of the others.
   int layer;        // kLayers stands for the LM head.
   int pack;
+  int count;  // Of `experts`; 0 stands for the layer's own matrices.
+  int experts[kUnpackedExperts];
 };
 
 struct GlobalMemory {
@@ -20,9 +23,9 @@ struct GlobalMemory {
 };
 
 // A warp takes a step at a time; kRepackShares thread blocks share each stream. `pieces` counts those of the
-// earlier matrices in `job.plain`.
+// earlier matrices in `plain`.
 template <class M>
-DEVICE void repack_matrix(const Repack& job, char*& stream, u64& pieces) {
+DEVICE void repack_matrix(bool pack, const PlainRows& plain, char*& stream, u64& pieces) {
   using Format = typename M::Format;
   constexpr int kWarps = kRepackThreads / 32;
   const int block = ptx::block() / kRepackShares, rows = M::rows(block), lane = ptx::thread() % 32;
@@ -31,18 +34,18 @@ DEVICE void repack_matrix(const Repack& job, char*& stream, u64& pieces) {
     const int top = i / M::kSteps * kTileRows, step = i % M::kSteps, height = lesser(kTileRows, rows - top);
     char* at = stream + M::bytes_of(top) + step * Format::step_bytes(height);
     Format packed = {};
-    if (!job.pack) packed.template load<M::kHalves>(GlobalMemory{at}, 0, height, lane);
+    if (!pack) packed.template load<M::kHalves>(GlobalMemory{at}, 0, height, lane);
     UNROLL for (int half = 0; half < M::kHalves; half++) {
       if (Format::row(lane, half) >= height) continue;
       const u64 piece =
           pieces + static_cast<u64>(M::stored_row(M::first(block) + top + Format::row(lane, half))) * M::kSteps + step;
-      if (job.pack) {
-        Format::store(at, height, lane, half, job.plain, piece);
+      if (pack) {
+        Format::store(at, height, lane, half, plain, piece);
         continue;
       }
       UNROLL for (int part = 0; part < Format::kParts; part++) {
         const u64 column = (piece * Format::kParts + part) * kPartColumns + lane % 4 * 8;
-        view<Words<4>>(job.plain.values + 2 * column) = operand_order(packed.operand(half, part));
+        view<Words<4>>(plain.values + 2 * column) = operand_order(packed.operand(half, part));
       }
     }
   }
@@ -52,11 +55,24 @@ DEVICE void repack_matrix(const Repack& job, char*& stream, u64& pieces) {
 
 KERNEL(kRepackThreads) repack(BY_VALUE Repack job) {
   const int block = ptx::block() / kRepackShares;
-  char* stream = job.streams + stream_start(block) + static_cast<u64>(job.layer) * layer_bytes(block);
   u64 pieces = 0;
-  if (job.layer == kLayers) return repack_matrix<Head>(job, stream, pieces);
-  repack_matrix<Qkv>(job, stream, pieces);
-  repack_matrix<Out>(job, stream, pieces);
-  repack_matrix<GateUp>(job, stream, pieces);
-  repack_matrix<Down>(job, stream, pieces);
+  if (kRouted && job.count) {
+    ROLLED for (int i = 0; i < job.count; i++) {
+      char* expert = job.streams + expert_start(job.layer, job.experts[i]);
+      char *gate_up = expert + GateUp::bytes_before(block), *down = expert + down_within_expert(block);
+      repack_matrix<GateUp>(job.pack, job.plain, gate_up, pieces);
+      repack_matrix<Down>(job.pack, job.plain, down, pieces);
+    }
+    return;
+  }
+  char* stream = job.streams + stream_start(block) + static_cast<u64>(job.layer) * layer_bytes(block);
+  if (job.layer == kLayers) return repack_matrix<Head>(job.pack, job.plain, stream, pieces);
+  repack_matrix<Qkv>(job.pack, job.plain, stream, pieces);
+  repack_matrix<Out>(job.pack, job.plain, stream, pieces);
+  if constexpr (kRouted) {
+    repack_matrix<Router>(job.pack, {job.router}, stream, pieces = 0);
+  } else {
+    repack_matrix<GateUp>(job.pack, job.plain, stream, pieces);
+    repack_matrix<Down>(job.pack, job.plain, stream, pieces);
+  }
 }

@@ -55,7 +55,7 @@ struct RingReader {
     cursor = wrap(cursor + bytes);
     arrived -= bytes;
   }
-  // The stream starts again in a fresh slot.
+  // The next leg starts in a fresh slot: see chunks.cuh.
   DEVICE void rewind() {
     release(arrived);
   }

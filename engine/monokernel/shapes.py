@@ -1,5 +1,6 @@
 """Published models' shapes. Random weights in one of them time the real model without a download."""
 
+from dataclasses import replace
 from typing import Any
 
 from .families import read_spec
@@ -62,3 +63,9 @@ SHAPES: dict[str, ModelSpec] = {
     "smollm2-135m": _shape(_SMOLLM2, 576, 1536, 30, 9, 3, rope_theta=100_000),
     "smollm2-1.7b": _shape(_SMOLLM2, 2048, 8192, 24, 32, 32, rope_theta=130_000),
 }
+
+
+def shortened(shape: str, layers: int | None) -> ModelSpec:
+    """Its first layers, at full width. None keeps them all."""
+    windows = SHAPES[shape].windows[:layers]
+    return replace(SHAPES[shape], layers=len(windows), windows=windows)

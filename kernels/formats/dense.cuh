@@ -7,8 +7,8 @@
 // A matrix's rows in plain order, on their way into the streams.
 struct PlainRows {
   char* values;          // 16-bit weights, or one code a byte.
-  u16* scales;           // One for each step,
-  unsigned char* zeros;  // as here.
+  u16* scales;           // One for each step, or in MXFP4 for each part.
+  unsigned char* zeros;  // One for each step.
 };
 
 // An operand takes a row's pairs of columns in the order 0, 2, 1, 3. This is its own inverse.
@@ -20,7 +20,6 @@ DEVICE Words<4> operand_order(const Words<4>& w) {
 struct Dense {
   static constexpr int kParts = 1;
   static constexpr int kPieceBytes = 64;  // One row of one step.
-  static constexpr int kMostPadding = 0;  // In a short tile's step.
   Words<4> halves[2];
 
   static DEVICE constexpr int halves_for(int rows) { return rows > 8 ? 2 : 1; }

@@ -1,5 +1,5 @@
-// What the quantised formats share: a step is a group of 64 columns with one scale a row. It holds its rows' codes,
-// then their scales. A lane has two neighbouring rows, so that one load serves both and a short tile stays tight.
+// What the quantised formats share: a step is 64 columns, and holds its rows' codes, then their scales.
+// A lane has two neighbouring rows, so that one load serves both and a short tile stays tight.
 // Operands have exactly the bits of monokernel/formats' `dequantise`.
 #pragma once
 #include "dense.cuh"
@@ -8,7 +8,6 @@ template <int CodeBytes, int ScaleBytes>
 struct Grouped {
   static constexpr int kParts = 2;
   static constexpr int kPieceBytes = CodeBytes + ScaleBytes;
-  static constexpr int kMostPadding = kPieceBytes + 12;
 
   static DEVICE constexpr int halves_for(int) { return 2; }
   static DEVICE constexpr u32 even(u32 rows) { return (rows + 1) & ~1u; }

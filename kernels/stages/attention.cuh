@@ -46,16 +46,18 @@ DEVICE void prefetch_cache(const State& state, const Spreads<Width>& spreads, in
 
 constexpr int kOwnDepth = kWidth - 1;  // No ancestor is that deep.
 
-// Adds up the warps' results for head `warp()` of the unit, and the node's own position with its score.
-DEVICE void publish_head(const State& state, const Task& task, float score) {
+// Adds up the warps' results for head `warp()` of the unit, and the node's own position with its score. The
+// split that has that position also has the head's sink, which takes its share of the softmax and gives nothing.
+DEVICE void publish_head(const State& state, const Task& task, float score, float sink) {
   const Spread& spread = task.spread;
   const auto& from = shared().attention;
   const Words<2> value = HeadVector::read(from.fresh[kOwnDepth][1]);
-  float most = score;
+  float most = kSinks && task.has_newest() ? fmaxf(score, sink) : score;
   UNROLL for (float peak : from.peak[warp()]) most = fmaxf(most, peak);
   const float own = task.has_newest() ? ptx::exp2(score - most) : 0;
   float mass = own, sums[4];
   UNROLL for (int i = 0; i < 4; i++) sums[i] = own * half_at(value, i);
+  if (kSinks && task.has_newest()) mass += ptx::exp2(sink - most);
   UNROLL for (int w = 0; w < kWarps; w++) {
     const float weight = ptx::exp2(from.peak[warp()][w] - most);
     mass = fmaf(weight, from.mass[warp()][w], mass);
@@ -106,7 +108,9 @@ DEVICE void attend_split(State& state, const Task& task, int layer) {
 
   if (Width > 1) receive_ancestors(state, task, node, layer);
   Newest newest = {};
+  Words<1> sinks = {};  // Of a pair of heads.
   if (leads) {
+    if (kSinks) sinks = ptx::load_early<1>(state.launch.vectors[layer].sinks + (task.first_head() + warp()) / 2 * 2);
     newest.receive_head<true>(state, layer, task.node, node.position, task.first_head() + warp(), task.kv_head(),
                               task.has_newest());
     newest.query.store_as_operand(shared().attention.queries[warp()]);
@@ -141,7 +145,8 @@ DEVICE void attend_split(State& state, const Task& task, int layer) {
   softmax.store();
   sync_consumers();
 
-  if (leads) publish_head(state, task, task.has_newest() ? score : kNothing);
+  const float sink = kLog2E * ((task.first_head() + warp()) % 2 ? half_at(sinks, 1) : half_at(sinks, 0));
+  if (leads) publish_head(state, task, task.has_newest() ? score : kNothing, sink);
   sync_consumers();  // The next stage reuses this shared memory.
 }
 

@@ -17,28 +17,28 @@ constexpr int kWindowSteps = Width == 1 || M::kColumns <= kInputColumns
                                  ? M::kSteps
                                  : kInputColumns / M::kStepColumns / kRoundSteps<M> * kRoundSteps<M>;
 
-// `Span` columns of one node's input, which one lane fetches.
+// `Span` columns of one vector, which one lane fetches.
 struct Piece {
-  int node;
+  int vector;
   int column;  // Within the window.
   bool exists;
 };
 
-// How a warp's lanes cover its steps of a window, node after node.
-template <class M, int Span, int Width = 1>
+// How a warp's lanes cover its steps of a window, in each of up to `Most` vectors: as a rule, one for each node.
+template <class M, int Span, int Width = 1, int Most = Width>
 struct Cover {
   static constexpr int kSteps = kWindowSteps<M, Width>;
   static constexpr u32 kLanesPerStep = M::kStepColumns / Span;
-  static constexpr u32 kPiecesPerNode = ceil_div(kSteps, kWarps) * kLanesPerStep;
+  static constexpr u32 kPiecesPerVector = ceil_div(kSteps, kWarps) * kLanesPerStep;
 
-  static DEVICE constexpr int loads(int nodes) { return ceil_div(nodes * kPiecesPerNode, 32); }
-  static DEVICE Piece piece(int load, int nodes = 1, int first_step = 0) {
-    const int node = Width == 1 ? 0 : (load * 32 + lane()) / kPiecesPerNode;
-    const u32 turn = load * (32 / kLanesPerStep) + lane() / kLanesPerStep - node * (kPiecesPerNode / kLanesPerStep);
-    const int step = turn * kWarps + warp();
-    const bool exists = Width == 1 ? load + 1 < loads(1) || step < kSteps
-                                   : node < nodes && step < kSteps && first_step + step < M::kSteps;
-    return {lesser(node, nodes - 1), static_cast<int>(step * M::kStepColumns + lane() % kLanesPerStep * Span), exists};
+  static DEVICE constexpr int loads(int vectors) { return ceil_div(vectors * kPiecesPerVector, 32); }
+  static DEVICE Piece piece(int load, int vectors = 1, int first_step = 0) {
+    const int vector = Most == 1 ? 0 : (load * 32 + lane()) / kPiecesPerVector;
+    const u32 turn = load * (32 / kLanesPerStep) + lane() / kLanesPerStep - vector * (kPiecesPerVector / kLanesPerStep);
+    const int step = turn * kWarps + warp(), column = step * M::kStepColumns + lane() % kLanesPerStep * Span;
+    const bool exists = Most == 1 ? load + 1 < loads(1) || step < kSteps
+                                  : vector < vectors && step < kSteps && first_step + step < M::kSteps;
+    return {lesser(vector, vectors - 1), column, exists};
   }
 };
 
@@ -48,6 +48,13 @@ using Factors = Floats<2>;
 // What a gather returns. `settle` finishes its work, where the product can overlap that with its own.
 struct Plain {
   DEVICE Factors settle() const { return {1, 1}; }
+};
+
+// An input that an earlier product has settled.
+struct Gathered {
+  Factors factors;
+
+  DEVICE Factors settle() const { return factors; }
 };
 
 // A narrow format would overflow or underflow on a bare residual, so each warp scales its own steps.
@@ -128,24 +135,27 @@ DEVICE float inverse_rms(int node) {
   return ptx::rsqrt(fmaf(tree_sum<kWarps>(shared().squares[node]), 1.0f / kTrueHidden, kRmsEps));
 }
 
-template <int Width>
-DEVICE Plain gather_activations(State& state, int first_step) {
-  using Mine = Cover<Down, 8, Width>;
-  constexpr int kTogether = Width == 1 ? Mine::loads(1) : lesser(kWideLetters, Mine::loads(Width));
-  const int nodes = node_count<Width>();
-  if (first_step == 0) await_announcements(state);
-  ROLLED for (int first = 0; first < Mine::loads(nodes); first += kTogether) {
+// For several nodes, each one's slot `slot_of(node)`, unless that is negative. For one, all its slots, end to end.
+template <int Width, class SlotOf>
+DEVICE Plain gather_activations(State& state, int first_step, SlotOf slot_of) {
+  constexpr int kMost = Width == 1 ? kActive : Width;
+  using Mine = Cover<Down, 8, Width, kMost>;
+  constexpr int kTogether = kMost == 1 ? Mine::loads(1) : lesser(kWideLetters, Mine::loads(kMost));
+  const int vectors = Width == 1 ? kActive : node_count<Width>();
+  ROLLED for (int first = 0; first < Mine::loads(vectors); first += kTogether) {
     Letter<4> letters[kTogether];
     UNROLL for (int i = 0; i < kTogether; i++) {
-      const Piece piece = Mine::piece(first + i, nodes, first_step);
-      letters[i].expect(desk(state, piece.node).activations + (first_step * Down::kStepColumns + piece.column) / 2,
-                        tag_of(state.tags, piece.node), piece.exists);
+      const Piece piece = Mine::piece(first + i, vectors, first_step);
+      const int node = Width == 1 ? 0 : piece.vector, slot = slot_of(piece.vector);
+      const u32* from = desk(state, node).activations[greater(slot, 0)];
+      letters[i].expect(from + (first_step * Down::kStepColumns + piece.column) / 2, tag_of(state.tags, node),
+                        piece.exists && slot >= 0);
     }
     receive(state, letters);
     UNROLL for (int i = 0; i < kTogether; i++) {
-      const Piece piece = Mine::piece(first + i, nodes, first_step);
+      const Piece piece = Mine::piece(first + i, vectors, first_step);
       const Letter<4>& got = letters[i];
-      u16* to = input_of<Width>(piece.node) + piece.column;
+      u16* to = shared().x + piece.vector * (Width == 1 ? kIntermediate : kInputPitch) + piece.column;
       if (piece.exists) view<Words<4>>(to) = {got.word(0), got.word(1), got.word(2), got.word(3)};
     }
   }

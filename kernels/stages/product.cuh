@@ -14,7 +14,7 @@ struct Resident {
                                 M::bytes_of(M::kMostRows) <= RingReader::kReach;
 
   template <class Gather, class Emit>
-  static DEVICE void project(State& state, Gather gather, Emit emit) {
+  static DEVICE void project(State& state, Gather gather, Emit emit, int origin) {
     const int rows = M::rows(ptx::block()), nodes = node_count<Width>();
     Operands<M> operands[kTiles][Mine::kCount];
     state.ring.await(state.launch, state.trace, M::bytes_of(rows));
@@ -32,7 +32,7 @@ struct Resident {
     UNROLL for (int group = 0; group < kGroups<Width>; group++) {
       if (group > 0 && nodes <= 4) break;
       Mine mine;
-      mine.template load_inputs<Width>(state, 0, group);
+      mine.template load_inputs<Width>(state, origin, group);
       TileSums<M> sums[kTiles];
       UNROLL for (int i = 0; i < Mine::kCount; i++) {
         UNROLL for (int tile = 0; tile < kTiles; tile++) sums[tile].add(i, operands[tile][i], mine.inputs[i]);
@@ -76,14 +76,14 @@ struct Streamed {
   }
 
   template <class Gather>
-  static DEVICE void tile(State& state, Gather gather, int height, int nodes, Sums& sums) {
+  static DEVICE void tile(State& state, Gather gather, int origin, int height, int nodes, Sums& sums) {
     constexpr int kRest = M::kSteps % kRoundSteps<M>;
     const auto within_window = [&](u32 step) {
       if (kWindowed && step % kWindow == 0) {
         gather(step);
         ptx::sync_warp();
       }
-      return kWindowed ? step % kWindow : step;
+      return origin + (kWindowed ? step % kWindow : step);
     };
     ROLLED for (int step = 0; step < M::kSteps - kRest; step += kRoundSteps<M>) {
       round<kRoundSteps<M>>(state, within_window(step), height, nodes, sums);
@@ -92,7 +92,7 @@ struct Streamed {
   }
 
   template <class Gather, class Emit>
-  static DEVICE void project(State& state, Gather gather, Emit emit) {
+  static DEVICE void project(State& state, Gather gather, Emit emit, int origin) {
     const int rows = M::rows(ptx::block()), nodes = node_count<Width>();
     const Factors factors = kWindowed ? Plain{}.settle() : gather(0).settle();
     ptx::sync_warp();
@@ -100,7 +100,7 @@ struct Streamed {
       const int batch = lesser(kRowsPerBatch<Width>, rows - first);
       ROLLED for (int top = 0; top < batch; top += kTileRows) {
         Sums sums;
-        tile(state, gather, lesser(kTileRows, batch - top), nodes, sums);
+        tile(state, gather, origin, lesser(kTileRows, batch - top), nodes, sums);
         UNROLL for (int group = 0; group < kGroups<Width>; group++) {
           sums[group].template keep<Width>(state, top, group, factors);
         }
@@ -111,11 +111,12 @@ struct Streamed {
 };
 
 // `gather(step)` fills this warp's share of Shared::x, for the window from that step; see gather.cuh for its result.
+// The input begins `origin` steps into Shared::x.
 template <class M, int Width, class Gather, class Emit>
-DEVICE void project(State& state, Gather gather, Emit emit) {
+DEVICE void project(State& state, Gather gather, Emit emit, int origin = 0) {
   if constexpr (Resident<M, Width>::kFits) {
-    Resident<M, Width>::project(state, gather, emit);
+    Resident<M, Width>::project(state, gather, emit, origin);
   } else {
-    Streamed<M, Width>::project(state, gather, emit);
+    Streamed<M, Width>::project(state, gather, emit, origin);
   }
 }

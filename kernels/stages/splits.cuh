@@ -134,8 +134,8 @@ DEVICE void gather_splits(State& state, const Spreads<Width>& spreads) {
   await_announcements(state);
   ROLLED for (int load = 0; load < Mine::loads(nodes); load++) {
     const Piece piece = Mine::piece(load, nodes);
-    const Spread spread = spreads.of(piece.node);
-    const Split* splits = desk(state, piece.node).narrow + spread.narrow_index();
+    const Spread spread = spreads.of(piece.vector);
+    const Split* splits = desk(state, piece.vector).narrow + spread.narrow_index();
     Parts<Count> parts;
     UNROLL for (int i = 0; i < Count; i++) {
       parts.expect(i, splits + i, piece.column, spread.narrow_tag(), piece.exists && i < spread.narrow_splits());
@@ -145,7 +145,7 @@ DEVICE void gather_splits(State& state, const Spreads<Width>& spreads) {
     const float scale = ptx::divide(1, parts.weigh(parts.peak(), sums));
     Words<4> x;
     UNROLL for (int j = 0; j < 4; j++) x.at[j] = Half::pack(sums[2 * j] * scale, sums[2 * j + 1] * scale);
-    if (piece.exists) view<Words<4>>(input_of<Width>(piece.node) + piece.column) = x;
+    if (piece.exists) view<Words<4>>(input_of<Width>(piece.vector) + piece.column) = x;
   }
 }
 

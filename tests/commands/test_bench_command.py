@@ -5,7 +5,6 @@ from dataclasses import replace
 import pytest
 
 from monokernel import Engine
-from monokernel.cuda.profile import FINAL_STAGES, LAYER_STAGES
 from monokernel.shapes import SHAPES
 from tests.cuda.rig import Rig, make_spec
 from tests.cuda.twin import TwinRuntime
@@ -124,7 +123,8 @@ def test_profile_traces_the_real_kernel_source(cli, monkeypatch, tmp_path):
     monkeypatch.setattr(Engine, "_from_weights", load)
     arguments = ["bench", "--shape", "tiny", *QUICK[2:], "--profile", tmp_path / "timeline.json"]
     stages = json.loads(cli(*arguments, "--json").out)["profile"]
-    assert [stage["name"] for stage in stages] == [*LAYER_STAGES, *FINAL_STAGES]
+    names = ["qkv", "attention", "output", "gate and up", "down", "LM head", "sampling"]
+    assert [stage["name"] for stage in stages] == names
     assert all(stage["working"] > 0 for stage in stages)
     assert len(json.loads((tmp_path / "timeline.json").read_text())["data"]) == 2
     assert "hand-off wait" in cli(*arguments).out

@@ -12,12 +12,14 @@ from monokernel.cuda.sequence import Sequence
 from monokernel.eager.model import Model, cache_shape
 from monokernel.errors import BackendError
 from monokernel.request import Sampling
-from monokernel.spec import ModelSpec, Rope
+from monokernel.spec import Experts, ModelSpec, Rope
 from monokernel.weights import RandomWeights
 
 # Only the rounding of each product's input differs: 2**-8 in BF16 and 2**-11 in FP16, grown over two layers.
 TOLERANCE = {"bfloat16": 0.02, "float16": 0.003}
 EVERY_PART = {"qkv_bias": True, "out_bias": True, "mlp_bias": True, "qk_norm": True}
+# A limit this low clamps many gates.
+GPT_OSS = {"qkv_bias": True, "out_bias": True, "mlp_bias": True, "sinks": True, "gate_limit": 0.8, "windows": (5, 0)}
 PLAIN = {"speculate": False, "max_batch": 1}  # Spares compiling the wide build.
 
 # The GPU as it is, and posing as a consumer card: the portable feeder, a short ring, and few SMs.
@@ -36,6 +38,10 @@ def make_spec(hidden=64, intermediate=96, heads=2, kv_heads=1, head_dim=32, voca
     return ModelSpec(
         hidden, intermediate, len(windows), heads, kv_heads, head_dim, vocab, 1 << 15, 1e-5, rope, windows, **flags
     )
+
+
+def routed_spec(count, active, intermediate, routing=None, **options):
+    return make_spec(experts=Experts(count, active, intermediate, **routing or {}), **options)
 
 
 @dataclass(frozen=True)
@@ -78,6 +84,8 @@ class Widened:
     def __getattr__(self, name):
         def read(*arguments):
             part = getattr(self.weights, name)(*arguments[:-1], self.stored)
+            if name == "expert":
+                return {key: matrix.float() for key, matrix in part.items()}
             if name != "layer":
                 return part.float()
             return replace(part, **{key: value.float() for key, value in vars(part).items() if value is not None})

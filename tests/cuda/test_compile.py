@@ -10,6 +10,7 @@ import pytest
 from monokernel.cuda.plan import Plan, widest
 from monokernel.cuda.probe import Gpu
 from monokernel.cuda.source import decode_program, repack_program
+from monokernel.precision import quantised_spec
 from monokernel.shapes import SHAPES
 
 from .nvrtc import compile_program
@@ -32,6 +33,8 @@ PLANS = {
     "heads of 96": Plan(make_spec(3072, 8192, 32, 32, 96, 32_064), H100),
     "traced": Plan(SHAPES["smollm2-135m"], H100, traced=True),
     **{gpu.name: Plan(DEFAULT, gpu) for gpu in OTHER_CARDS},
+    "fp8 experts": Plan(quantised_spec(SHAPES["qwen3-coder-30b-a3b"], "fp8"), H100),
+    "gpt-oss-20b on an RTX 4090": Plan(SHAPES["gpt-oss-20b"], OTHER_CARDS[2]),
 }
 
 

@@ -9,9 +9,9 @@ from monokernel.cuda.packing import PackedModel
 from monokernel.cuda.plan import Plan
 from monokernel.formats.matrix import Quantised, group_count
 from monokernel.quantise import quantise
-from monokernel.weights import MATRICES, Layer, QuantisedWeights, RandomWeights
+from monokernel.weights import MATRICES, Layer, PartlyQuantised, QuantisedWeights, RandomWeights, expert_shapes
 
-from .rig import TOLERANCE, Rig, make_spec, random_tokens
+from .rig import TOLERANCE, Rig, make_spec, random_tokens, routed_spec
 
 FORMATS = [(format, dtype) for format in ("fp8", "int4") for dtype in ("bfloat16", "float16")]
 
@@ -56,6 +56,35 @@ def test_unpacking_gives_exactly_the_dequantised_weights(make_runtime, format, d
         want = weights.layer(index, runtime.device, model.dtype)
         for name in MATRICES:
             assert torch.equal(getattr(model.layer, name), getattr(want, name)), name
+
+
+class AnyMxfp4(PartlyQuantised):
+    """Every code, and every exponent that gives normal numbers."""
+
+    def quantised_expert(self, layer, index, device, dtype):
+        torch.manual_seed(100 * layer + index)
+        matrices = {}
+        for name, (rows, columns) in expert_shapes(self.spec).items():
+            codes = torch.randint(16, (rows, columns), dtype=torch.uint8)
+            scales = 2.0 ** torch.randint(-125, 126, (rows, columns // 32))
+            matrices[name] = Quantised("mxfp4", codes.to(device), scales.to(device, dtype))
+        return matrices
+
+
+@pytest.mark.parametrize("format", ["mxfp4", "fp8", None])
+def test_unpacking_gives_exactly_the_experts_asked_for(make_runtime, format):
+    spec, runtime = routed_spec(5, 2, 192, hidden=96), make_runtime(sms=5)
+    if format == "mxfp4":
+        weights = AnyMxfp4(RandomWeights(replace(spec, experts=replace(spec.experts, format=format))))
+    else:
+        weights = quantise(RandomWeights(spec), format)
+    model = PackedModel(weights, Plan(weights.spec, runtime.gpu), runtime, lambda *_: None)
+    for layer, ids in enumerate([[4, 0, 2], [4]]):
+        model.unpack(layer)
+        assert torch.equal(model.layer.router, weights.layer(layer, runtime.device, model.dtype).router)
+        want = [weights.expert(layer, index, runtime.device, model.dtype) for index in ids]
+        for name, got in zip(("gate_up", "down"), model.unpack_experts(layer, ids), strict=True):
+            assert torch.equal(got, torch.stack([expert[name] for expert in want])), name
 
 
 @pytest.mark.parametrize(

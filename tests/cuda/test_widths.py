@@ -1,16 +1,14 @@
 """A token's logits have the same bits whatever shares its step. So drafts and batches can't change a text."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 
 from monokernel.cuda.runtime import CudaRuntime
 from monokernel.quantise import quantise
-from monokernel.shapes import SHAPES
+from monokernel.shapes import shortened
 from monokernel.weights import RandomWeights
 
-from .rig import EVERY_PART, Rig, forced_logits, make_spec, random_tokens
+from .rig import EVERY_PART, GPT_OSS, Rig, forced_logits, make_spec, random_tokens, routed_spec
 
 CASES = {
     "padded, every part, three layers": (
@@ -27,6 +25,11 @@ CASES = {
         quantise(RandomWeights(make_spec(64, 1664, 1, 1, 128, 131, (0,))), "int4"),
         {"sms": 2},
         {"window_columns": 1536},
+    ),
+    "fp8 experts in fp16, in windows": (
+        quantise(RandomWeights(routed_spec(5, 2, 570, dtype="float16", **GPT_OSS | {"windows": (0,)})), "fp8"),
+        {"sms": 2},
+        {"window_columns": 512, "quantised_depth": 1, "hinted": True},
     ),
     "four nodes at most": (RandomWeights(make_spec(windows=(0,))), {"shared_bytes": 64_000}, {}),
 }
@@ -46,9 +49,12 @@ def test_every_width_gives_the_plain_builds_bits(make_runtime, case):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("format", [None, "fp8", "int4"])
-@pytest.mark.parametrize("shape", ["smollm2-135m", "qwen2.5-coder-1.5b", "qwen2.5-coder-7b", "qwen3-0.6b"])
+@pytest.mark.parametrize(
+    "shape",
+    ["smollm2-135m", "qwen2.5-coder-1.5b", "qwen2.5-coder-7b", "qwen3-0.6b", "qwen3-coder-30b-a3b", "gpt-oss-20b"],
+)
 def test_so_do_published_shapes_across_every_change_of_splits(shape, format):
-    spec = replace(SHAPES[shape], layers=3, windows=(0, 0, 0))
+    spec = shortened(shape, 3)
     rig = Rig(quantise(RandomWeights(spec), format), CudaRuntime(), context=2300, max_batch=1)
     tokens = random_tokens(spec, 2300)
     plain = forced_logits(rig.backend, tokens)

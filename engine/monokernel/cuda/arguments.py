@@ -4,6 +4,7 @@ import ctypes
 from ctypes import c_float, c_int, c_uint64, c_void_p
 
 from ..drafting import MOST_WIDTH, PRIOR_RATES
+from ..footprint import UNPACKED_EXPERTS
 
 MOST_EOS = 8  # The host tests for any more.
 IN_PROMPT = 1 << 30
@@ -29,7 +30,7 @@ class Launch(ctypes.Structure):
 
     _fields_ = (
         *((name, c_void_p) for name in ("streams", "vectors", "final_norm", "embedding", "rope", "windows", "mail")),
-        *((name, c_void_p) for name in ("node_logits", "successors", "trace", "stop", "fault")),
+        *((name, c_void_p) for name in ("node_logits", "successors", "routed", "trace", "stop", "fault")),
         ("budget_ns", c_uint64),
         *((name, c_int) for name in ("context", "width", "opening_price", "draft_price", "count")),
         ("sequences", Sequence * MOST_WIDTH),
@@ -50,6 +51,7 @@ class Repack(ctypes.Structure):
     """kernels/repack.cuh describes the fields."""
 
     _fields_ = (
-        *((name, c_void_p) for name in ("streams", "values", "scales", "zeros")),
-        *((name, c_int) for name in ("layer", "pack")),
+        *((name, c_void_p) for name in ("streams", "values", "scales", "zeros", "router")),
+        *((name, c_int) for name in ("layer", "pack", "count")),
+        ("experts", c_int * UNPACKED_EXPERTS),
     )

@@ -3,14 +3,14 @@
 from collections.abc import Generator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from math import prod
 from typing import Any
 
 from ..backend import Job, Progress, Tokens
 from ..choices import DEFAULT_BATCH
 from ..eager.cache import MAX_SLOTS, PrefixCache
-from ..eager.model import cache_shape, rope_table
+from ..eager.model import rope_table
 from ..errors import BackendError
+from ..footprint import cache_bytes, working_bytes
 from ..request import Sampling
 from ..weights import Weights
 from .batch import Batch
@@ -25,7 +25,6 @@ from .sequence import Sequence
 from .source import decode_program
 
 _PROFILE_STEPS = 8  # The last is traced, once the ring and the caches have settled.
-_SPARE_BYTES = 600 << 20  # For prefill's activations and the libraries' workspaces.
 
 
 class KernelBackend:
@@ -67,6 +66,7 @@ class KernelBackend:
         if self.wide and speculate and not prices:
             prices = measure_prices(self.wide, self.cache.claim([0], False)[0], plan.spec.vocab)
         self.batch = Batch(self.decoder, self.wide, prices or Prices())
+        self.routed = self._model.routed.zero_() if plan.spec.experts else None
 
     def profile(self, context: int) -> Profile:
         """Traces one greedy token after about `context` positions. Nothing else may be decoding."""
@@ -100,15 +100,15 @@ class KernelBackend:
 
 def _conversations(plan: Plan, context: int, free_bytes: int, batch: int) -> int:
     """How many KV caches to keep: `batch`, and more while they take at most half of the memory that one leaves."""
-    cache = 2 * prod(cache_shape(plan.spec, context))
-    weights = plan.stream_bytes + 2 * plan.spec.vocab * plan.hidden + 4 * plan.layer_values
-    left = free_bytes - weights - cache - _SPARE_BYTES
+    cache = cache_bytes(plan.spec, context)
+    weights = plan.stream_bytes + 2 * plan.spec.vocab * plan.hidden + working_bytes(plan.spec)
+    left = free_bytes - weights - cache
     if left < (batch - 1) * cache:
         fix = "use a shorter --context" if left + cache > 0 else "use a smaller model, or free some"
         fix += f", or --max-batch {1 + left // cache}" if left >= 0 else ""
         each = f" for each of {batch} requests" if batch > 1 else ""
         raise BackendError(
-            f"not enough GPU memory: the weights need {(weights + _SPARE_BYTES) / 1e9:.1f} GB and a context of "
+            f"not enough GPU memory: the weights need {weights / 1e9:.1f} GB and a context of "
             f"{context:,} tokens {cache / 1e9:.1f} GB{each}, but {plan.gpu.name} has {free_bytes / 1e9:.1f} GB free; "
             f"{fix}"
         )

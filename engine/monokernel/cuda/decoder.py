@@ -10,7 +10,7 @@ from ..errors import DeviceLostError
 from .arguments import FAULT_WEIGHTS, Launch
 from .packing import PackedModel
 from .plan import Plan
-from .profile import Profile
+from .profile import Profile, stages_of
 from .records import Record
 from .runtime import Runtime
 from .sequence import MOST_STEPS, Sequence
@@ -27,7 +27,7 @@ class Decoder:
         self.width, self.flying = plan.width, list[Sequence]()  # The running launch's sequences.
         self.budget_ns = _BUDGET_WITH_WATCHDOG_NS if plan.gpu.watchdog else _BUDGET_NS
         self.successors = empty_successors(plan.spec.vocab * wide, device)
-        self._runtime, self._context = runtime, len(rope)
+        self._runtime, self._context, self._stages = runtime, len(rope), stages_of(plan.spec)
         self._kernel = runtime.compile(decode_program(plan))
         # A sequence's records end with one that stays 0.
         records = runtime.host_memory(plan.width * (MOST_STEPS + 1), torch.int64)
@@ -44,12 +44,13 @@ class Decoder:
             "mail": torch.zeros(plan.mail_bytes, dtype=torch.uint8, device=device),
             "node_logits": torch.empty(plan.width * wide, plan.spec.vocab, device=device),
             "successors": self.successors,
+            "routed": model.routed,
             "trace": torch.zeros(plan.blocks, plan.trace_marks * plan.traced, 4, dtype=torch.int32, device=device),
         }
 
     def last_profile(self) -> Profile:
         """Of a traced build's latest step."""
-        return Profile.from_trace(self._tensors["trace"])
+        return Profile.from_trace(self._tensors["trace"], self._stages)
 
     def start(self, sequences: list[Sequence], price: Price = NOMINAL_PRICE, width: int | None = None) -> None:
         """The launch ends by itself when one of the sequences does, or when it has had its time."""

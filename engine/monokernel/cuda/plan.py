@@ -11,10 +11,14 @@ from ..drafting import MOST_WIDTH, TOKEN_BITS
 from ..errors import BackendError
 from ..spec import GROUP, GROUP_BYTES, Format, ModelSpec
 from .probe import Gpu
+from .profile import stages_of
 from .tuning import Tuning, tuning_for
+
+Shapes = dict[str, tuple[int, int]]
 
 _PART_COLUMNS = 32
 STREAM_ALIGNMENT = 256
+_MOST_EXPERTS, _MOST_ACTIVE = 512, 32  # A warp holds a token's scores in registers.
 _LEAST_RING_BYTES = 40 * 1024  # The largest round of a product, and a slot.
 
 
@@ -32,7 +36,14 @@ class Plan:
             raise BackendError(
                 f"the kernel runs heads of 32, 64, 96 or 128 channels; this model's have {spec.head_dim}"
             )
-        if spec.q_dim % self._step_columns:
+        if spec.experts and spec.experts.dense_layers:
+            raise BackendError("the kernel needs experts in every layer or in none; this model has some plain MLPs")
+        if self.experts > _MOST_EXPERTS or self.active > _MOST_ACTIVE:
+            raise BackendError(
+                f"the kernel chooses up to {_MOST_ACTIVE} of {_MOST_EXPERTS} experts; "
+                f"this model chooses {self.active} of {self.experts}"
+            )
+        if spec.layer_format and spec.q_dim % GROUP:
             raise BackendError(
                 f"with quantised weights the kernel needs heads that total a multiple of {GROUP} channels"
             )
@@ -60,7 +71,25 @@ class Plan:
 
     @property
     def intermediate(self) -> int:
-        return _round_up(self.spec.intermediate, self._step_columns)
+        return _round_up((self.spec.experts or self.spec).intermediate, self._step_columns)
+
+    @property
+    def experts(self) -> int:
+        """A plain MLP counts as one, which is always `active`."""
+        return self.spec.experts.count if self.spec.experts else 1
+
+    @property
+    def active(self) -> int:
+        return self.spec.experts.active if self.spec.experts else 1
+
+    @property
+    def mlp_format(self) -> Format | None:
+        return self.spec.experts.format if self.spec.experts else self.spec.layer_format
+
+    @property
+    def router_rows(self) -> int:
+        """Padded, so that every block has one."""
+        return max(self.experts, self.blocks)
 
     @property
     def blocks(self) -> int:
@@ -122,59 +151,62 @@ class Plan:
     def mail_bytes(self) -> int:
         spec, narrow = self.spec, self.narrow_splits
         split = _round_up(2 * spec.q_dim + 4 * spec.heads, 128)
-        vectors = 4 * (2 * self.hidden + spec.qkv_dim) + 2 * self.intermediate
+        vectors = 4 * (2 * self.hidden + spec.qkv_dim) + 2 * self.active * self.intermediate + 4 * self.router_rows
         ballots = 16 * self.blocks * (1 + self.tuning.warps)
-        desk = vectors + split * (narrow * (narrow + 1) // 2 + self.wide_splits) + 512
+        desk = vectors + split * (narrow * (narrow + 1) // 2 + self.wide_splits) + 640
         return self.width * desk + ballots + 1024
 
     @property
-    def layer_shapes(self) -> list[tuple[int, int]]:
-        """The padded matrices of a layer, in the order of the streams."""
-        hidden, spec = self.hidden, self.spec
-        return [
-            (spec.qkv_dim, hidden),
-            (hidden, spec.q_dim),
-            (2 * self.intermediate, hidden),
-            (hidden, self.intermediate),
-        ]
+    def attention_shapes(self) -> Shapes:
+        """The padded matrices, in the order of the streams."""
+        return {"qkv": (self.spec.qkv_dim, self.hidden), "out": (self.hidden, self.spec.q_dim)}
 
     @property
-    def layer_values(self) -> int:
-        return sum(rows * columns for rows, columns in self.layer_shapes)
+    def mlp_shapes(self) -> Shapes:
+        """The same for the MLP, or for one expert."""
+        return {"gate_up": (2 * self.intermediate, self.hidden), "down": (self.hidden, self.intermediate)}
 
     @property
     def stream_bytes(self) -> int:
-        """With room for the padding of each block's short tiles, and for a read past the last one."""
-
-        def room(rows: int, columns: int, format: Format | None) -> int:
-            if not format:
-                return 2 * rows * columns
-            return columns // GROUP * ((rows + self.blocks) * GROUP_BYTES[format] + 12 * self.blocks)
-
+        """With the experts, and with room for a read past the last short tile."""
         spec = self.spec
-        layers = spec.layers * sum(room(*shape, spec.layer_format) for shape in self.layer_shapes)
-        return layers + room(spec.vocab, self.hidden, spec.head_format) + self.blocks * STREAM_ALIGNMENT + 2048
+        layer = sum(self._packed_bytes(*shape, spec.layer_format) for shape in self.attention_shapes.values())
+        layer += self.experts * self._packed_bytes(*self.mlp_shapes["gate_up"], self.mlp_format, run=4)
+        layer += self.experts * self._packed_bytes(*self.mlp_shapes["down"], self.mlp_format)
+        layer += self._packed_bytes(self.router_rows, self.hidden, None) if spec.experts else 0
+        head = self._packed_bytes(spec.vocab, self.hidden, spec.head_format)
+        return spec.layers * layer + head + self.blocks * STREAM_ALIGNMENT + 2048
+
+    def _packed_bytes(self, rows: int, columns: int, format: Format | None, run: int = 1) -> int:
+        """As kernels/layout.cuh deals out a matrix. A quantised format pads each block's last tile."""
+        if not format:
+            return 2 * rows * columns
+        runs, longer = divmod(rows // run, self.blocks)
+        short, long = (_round_up(_round_up(n * run, 2) * GROUP_BYTES[format], 16) for n in (runs, runs + 1))
+        return columns // GROUP * (longer * long + (self.blocks - longer) * short)
 
     @property
     def trace_marks(self) -> int:
-        """A step's start, then the end of each layer's five stages, of the LM head and of sampling."""
-        return 3 + 5 * self.spec.layers
+        """A step's start, then the end of each stage."""
+        return 1 + len(stages_of(self.spec))
 
     @property
     def _step_columns(self) -> int:
-        return GROUP if self.spec.layer_format else _PART_COLUMNS
+        return GROUP if self.spec.format else _PART_COLUMNS
 
     @property
     def _workspace_bytes(self) -> int:
-        """All of kernels/block.cuh's Shared but the ring."""
+        """All of kernels/block.cuh's Shared but the ring, and kernels/routes.cuh's Routes."""
         spec, tuning, warps, width = self.spec, self.tuning, self.tuning.warps, self.width
-        product = 2 * max(self.hidden, spec.q_dim, self.intermediate, (width > 1) * width * (self.input_columns + 32))
+        alone = max(self.hidden, spec.q_dim, self.active * self.intermediate)
+        product = 2 * max(alone, (width > 1) * width * (self.input_columns + 32))
         attention = self.unit_heads * (2 * (spec.head_dim + 32) + 4 * warps * (spec.head_dim + 6))
         attention += 4 * width * spec.head_dim
         head = 2 * self.hidden + 4 * ceil(spec.vocab / self.blocks)
         sums = 8 * warps * max(tuning.batch_rows, width * (tuning.wide_batch_rows + 8))
         nodes = width * (4 * ceil(self.hidden / self.blocks) + 20 * warps + 28)
-        return _round_up(max(product, attention, head) + sums + nodes + 20 * warps + 640, 128)
+        routes = width * (6 * self.active + _round_up(self.experts, 32)) + 32 if spec.experts else 0
+        return _round_up(max(product, attention, head) + sums + nodes + routes + 20 * warps + 640, 128)
 
 
 def widest(plan: Plan) -> Plan:

@@ -3,6 +3,7 @@
 Every layer is unpacked into the same buffers, so two CUDA graphs serve all layers: one for the work before
 attention and one for the work after it. Attention itself stays outside, free to start at any position.
 A short prompt would still wait on the host for that, so from position 0 it has one graph for all layers.
+Experts stay outside too, since only the woken ones are unpacked.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,7 +14,9 @@ import torch
 from torch import Tensor
 
 from ..backend import Progress
-from ..eager.model import after_attention, attend, before_attention, cache_shape
+from ..eager.experts import mix_experts
+from ..eager.model import add_attention, after_attention, attend, before_attention, cache_shape, rms_norm
+from ..footprint import UNPACKED_EXPERTS
 from .packing import PackedModel
 
 _SIZES = (32, 64, 128, 256, 384, 512, 768, 1024, 1536, 2048)  # A chunk of the prompt is padded to one of these.
@@ -82,8 +85,15 @@ class Prefill:
         if index == spec.layers - 1:  # Nothing reads the last layer's output.
             cache[index, :, :, start : start + count] = new
             return
-        self._mixed[:count] = attend(queries, new, cache[index], start, spec.windows[index])
+        self._mixed[:count] = attend(queries, new, cache[index], start, spec.windows[index], self._model.layer.sinks)
         after()
+        if spec.experts:
+            self._add_experts(index, self._residual[:count])
+
+    def _add_experts(self, index: int, residual: Tensor) -> None:
+        model, spec = self._model, self._model.plan.spec
+        x = rms_norm(residual, model.layer.mlp_norm, spec.rms_eps).to(model.dtype)
+        residual += mix_experts(spec, model.layer, x, partial(model.unpack_experts, index), UNPACKED_EXPERTS)
 
     def _before(self, size: int) -> None:
         spec = self._model.plan.spec
@@ -92,8 +102,9 @@ class Prefill:
         self._heads[spec.heads :, :size] = new.flatten(0, 1)
 
     def _after(self, size: int) -> None:
-        residual = self._residual[:size]
-        residual.copy_(after_attention(self._model.plan.spec, self._model.layer, residual, self._mixed[:size]))
+        residual, spec = self._residual[:size], self._model.plan.spec
+        work = add_attention if spec.experts else after_attention
+        residual.copy_(work(spec, self._model.layer, residual, self._mixed[:size]))
 
 
 class _Recorder:

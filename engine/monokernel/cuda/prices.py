@@ -35,8 +35,11 @@ class Prices:
 
 
 def _step_seconds(decoder: Decoder, cache: Tensor, vocab: int, position: int, nodes: int) -> float:
-    """The time of a step of this many nodes, by the GPU's clock. Known tokens stand in for drafts that are right."""
-    job = Job([0] * (position + _STEPS * nodes), 1, Sampling(), vocab)
+    """The time of a step of this many nodes, by the GPU's clock. Known tokens stand in for drafts that are right.
+
+    They differ, so that they wake different experts.
+    """
+    job = Job([0] * position + [index % vocab for index in range(_STEPS * nodes)], 1, Sampling(), vocab)
     records = decoder.run([Sequence(job, cache, position, vocab)], nodes)
     return median(later.seconds_since(earlier) for earlier, later in pairwise(records[::nodes]))
 

@@ -6,8 +6,15 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-LAYER_STAGES = ("qkv", "attention", "output", "gate and up", "down")
+from ..spec import ModelSpec
+
+LAYER_STAGES = ("qkv", "attention", "output", "router", "gate and up", "down")
 FINAL_STAGES = ("LM head", "sampling")
+
+
+def stages_of(spec: ModelSpec) -> tuple[str, ...]:
+    """All of one step's, in order."""
+    return tuple(name for name in LAYER_STAGES if spec.experts or name != "router") * spec.layers + FINAL_STAGES
 
 
 @dataclass(frozen=True)
@@ -32,7 +39,7 @@ class Profile:
     weights: NDArray[np.float64]
 
     @classmethod
-    def from_trace(cls, trace: Tensor) -> "Profile":
+    def from_trace(cls, trace: Tensor, stages: tuple[str, ...]) -> "Profile":
         """Decodes the marks of kernels/trace.cuh. Their clocks are 32 bits wide, and may have wrapped."""
         nanoseconds, cycles, on_mail, on_weights = np.moveaxis(trace.cpu().numpy(), -1, 0)
         marks = (nanoseconds - nanoseconds[0, 0]) / 1e3
@@ -41,7 +48,6 @@ class Profile:
         cycle = (marks[:, -1:] - marks[:, :1]) / spent.sum(1, keepdims=True)
         duration = spent * cycle
         start = marks[:, :1] - marks[:, 0].min() + duration.cumsum(1) - duration
-        stages = LAYER_STAGES * ((spent.shape[1] - len(FINAL_STAGES)) // len(LAYER_STAGES)) + FINAL_STAGES
         return cls(stages, start, duration, on_mail[:, 1:] * cycle, on_weights[:, 1:] * cycle)
 
     def by_stage(self) -> list[StageTime]:
@@ -51,5 +57,5 @@ class Profile:
         names = np.array(self.stages)
         return [
             StageTime(name, *(float(column[names == name].sum()) for column in (*columns, working)))
-            for name in LAYER_STAGES + FINAL_STAGES
+            for name in dict.fromkeys(self.stages)
         ]

@@ -6,7 +6,9 @@ from dataclasses import asdict, dataclass
 from functools import cache
 
 from .. import drafting
+from ..footprint import UNPACKED_EXPERTS
 from ..paths import KERNELS
+from ..spec import CLAMPED_GATE_SLOPE
 from . import arguments, records
 from .plan import STREAM_ALIGNMENT, Plan
 
@@ -37,8 +39,14 @@ def decode_program(plan: Plan) -> Program:
         "score_scale": spec.head_dim**-0.5,
         "qkv_bias": spec.qkv_bias,
         "out_bias": spec.out_bias,
-        "mlp_bias": spec.mlp_bias,
         "qk_norm": spec.qk_norm,
+        "sinks": spec.sinks,
+        "clamped": spec.gate_limit is not None,
+        "gate_limit": float(spec.gate_limit or 0),
+        "gate_slope": 1.0 if spec.gate_limit is None else CLAMPED_GATE_SLOPE,
+        "active": plan.active,
+        "renormalise": bool(spec.experts and spec.experts.renormalise),
+        "router_bias": bool(spec.experts and spec.experts.router_bias),
         "sliding": any(spec.windows),
         "bulk_copies": plan.bulk_copies,
         "ahead": plan.tuning.ahead if plan.bulk_copies else plan.tuning.portable_ahead,
@@ -70,17 +78,26 @@ def decode_program(plan: Plan) -> Program:
 
 
 def repack_program(plan: Plan) -> Program:
-    constants = {**_layout(plan), "repack_threads": arguments.REPACK_THREADS, "repack_shares": arguments.REPACK_SHARES}
+    constants = {
+        **_layout(plan),
+        "repack_threads": arguments.REPACK_THREADS,
+        "repack_shares": arguments.REPACK_SHARES,
+        "unpacked_experts": UNPACKED_EXPERTS,
+    }
     source = _render("repack", constants, _types(plan), arguments.Repack)
     return Program("repack", source, plan.blocks * arguments.REPACK_SHARES, arguments.REPACK_THREADS)
 
 
 def _layout(plan: Plan) -> dict[str, float]:
-    shape = {name: getattr(plan.spec, name) for name in ("layers", "heads", "kv_heads", "head_dim", "vocab")}
+    shape = {
+        name: getattr(plan.spec, name) for name in ("layers", "heads", "kv_heads", "head_dim", "vocab", "mlp_bias")
+    }
     padded = {"hidden": plan.hidden, "intermediate": plan.intermediate}
     return {
         **shape,
         **padded,
+        "routed": plan.spec.experts is not None,
+        "experts": plan.experts,
         "blocks": plan.blocks,
         # Older cards keep less in uniform registers, and a wide build has two copies of every stage to keep things for.
         "short_of_registers": plan.gpu.capability < (9, 0) or plan.width > 1,
@@ -89,10 +106,11 @@ def _layout(plan: Plan) -> dict[str, float]:
 
 
 def _types(plan: Plan) -> list[str]:
-    formats = {"LayerFormat": plan.spec.layer_format or "dense", "HeadFormat": plan.spec.head_format or "dense"}
+    formats = {"Layer": plan.spec.layer_format, "Mlp": plan.mlp_format, "Head": plan.spec.head_format}
     lines = ['#include "formats/half.cuh"', f"using Half = {'F16' if plan.dtype == 'float16' else 'Bf16'};"]
-    for alias, name in formats.items():
-        lines += [f'#include "formats/{name}.cuh"', f"using {alias} = {name.title()};"]
+    for part, format in formats.items():
+        name = format or "dense"
+        lines += [f'#include "formats/{name}.cuh"', f"using {part}Format = {name.title()};"]
     return lines
 
 

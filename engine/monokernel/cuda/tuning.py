@@ -1,6 +1,6 @@
 """The kernel's settings, which benchmarks/tune.py times. docs/kernel.md gives their reasons."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..spec import ModelSpec
 
@@ -52,6 +52,13 @@ class Tuning:
 
 
 def tuning_for(spec: ModelSpec) -> Tuning:
+    if spec.experts:
+        # Prefill asks the GPU which experts are woken, so it can't be one graph, and it is slow to start.
+        return replace(_by_size(spec), whole_graph_tokens=0, fed_tokens=16, in_flight_kb=64)
+    return _by_size(spec)
+
+
+def _by_size(spec: ModelSpec) -> Tuning:
     """A small model waits only on hand-offs. A large one must also keep memory busy through them."""
     if spec.parameters_per_layer < 8_000_000:
         return Tuning(fed_tokens=32)

@@ -40,6 +40,7 @@ inline float rsqrt(float x) { return 1 / std::sqrt(x); }
 inline float divide(float a, float b) { return a / b; }
 inline float log2(float x) { return std::log2(x); }
 inline float exp2(float x) { return std::exp2(x); }
+inline int count_bits(u32 x) { return __builtin_popcount(x); }
 inline u32 low_halves(u32 a, u32 b) { return (a & 0xFFFF) | b << 16; }
 inline u32 high_halves(u32 a, u32 b) { return a >> 16 | (b & 0xFFFF0000); }
 
@@ -154,6 +155,7 @@ inline void copy_later(void* to, const void* from, u32 bytes) {
   twin::later([=] { std::memcpy(to, from, bytes); });
 }
 inline u64 evict_first() { return 0; }
+inline u64 evict_normal() { return 0; }
 inline void arrive_after_copies(u64* barrier) {
   twin::later([=] { barrier_arrive(barrier); });
 }

@@ -1,0 +1,91 @@
+// The router: the blocks share its rows, and after one hand-off each of them picks the same experts.
+#pragma once
+#include "../routes.cuh"
+#include "ballot.cuh"
+#include "product.cuh"
+
+template <int Width>
+DEVICE void score_experts(State& state, const LayerVectors& vectors) {
+  const int first = Router::first(ptx::block());
+  if (kRouterBias && ptx::thread() == 0) ptx::prefetch_line(vectors.router_bias + first);
+  project<Router, Width>(
+      state, [&](int) { return gather_normed<Router, Width>(state, kAfterAttention, state.tags, vectors.mlp_norm); },
+      [&](int node, int index, const float* sums) {
+        const float score = sums[0] * inverse_rms(node) + (kRouterBias ? widen(vectors.router_bias[first + index]) : 0);
+        publish(desk(state, node).scores + first + index, ptx::bits(score), tag_of(state.tags, node));
+      });
+  state.ring.rewind();
+}
+
+// One warp's work. An expert's id replaces the last bits of its score, so one reduction finds each next best, ties go
+// to the lower id, and even NaN gives kActive different experts.
+DEVICE void choose_experts(State& state, int layer, int node) {
+  constexpr u32 kIdMask = kExperts < 256 ? 255 : 4095;
+  static_assert(kExperts <= kIdMask, "a key of 0 stands for no expert");
+  Letter<1> scores[kExpertsPerLane];
+  const auto id = [](int i) { return i * 32 + lane(); };
+  UNROLL for (int i = 0; i < kExpertsPerLane; i++) {
+    scores[i].expect(desk(state, node).scores + id(i), tag_of(state.tags, node), id(i) < kExperts);
+  }
+  receive(state, scores);
+
+  u32 keys[kExpertsPerLane], top = 0;
+  int slots[kExpertsPerLane];
+  UNROLL for (int i = 0; i < kExpertsPerLane; i++) {
+    const u32 key = id(i) < kExperts ? ordered(scores[i].value(0)) : 0;
+    top = greater(top, key);
+    keys[i] = id(i) < kExperts ? (key | kIdMask) - id(i) : 0;
+    slots[i] = -1;
+  }
+  const float peak = from_ordered(ptx::warp_max(top));
+  UNROLL_8 for (int slot = 0; slot < kActive; slot++) {
+    u32 best = 0;
+    UNROLL for (u32 key : keys) best = greater(best, key);
+    best = ptx::warp_max(best);
+    UNROLL for (int i = 0; i < kExpertsPerLane; i++) {
+      slots[i] = keys[i] == best ? slot : slots[i];
+      keys[i] = keys[i] == best ? 0 : keys[i];
+    }
+  }
+
+  float shares[kExpertsPerLane], total = 0;
+  UNROLL for (int i = 0; i < kExpertsPerLane; i++) {
+    const bool counts = kRenormalise ? slots[i] >= 0 : id(i) < kExperts;
+    total += shares[i] = counts ? ptx::exp2((scores[i].value(0) - peak) * kLog2E) : 0;
+  }
+  total = warp_sum(total);
+  UNROLL for (int i = 0; i < kExpertsPerLane; i++) {
+    routes().slots[node][id(i)] = slots[i];
+    if (slots[i] >= 0) routes().weights[node][slots[i]] = ptx::divide(shares[i], total);
+    if (slots[i] >= 0 && ptx::block() == 0) ptx::add_relaxed(state.launch.routed + layer * kExperts + id(i), 1);
+  }
+}
+
+// One warp's work. It lets the feeder go.
+template <int Width>
+DEVICE void wake_experts() {
+  const int nodes = node_count<Width>();
+  int count = 0;
+  UNROLL for (int i = 0; i < kExpertsPerLane; i++) {
+    u32 chosen = 0;
+    UNROLL for (int node = 0; node < Width; node++) {
+      chosen |= node < nodes && routes().slots[node][i * 32 + lane()] >= 0;
+    }
+    const u32 lanes = ptx::warp_or(chosen << lane());
+    if (chosen) routes().woken[count + ptx::count_bits(lanes & ((1u << lane()) - 1))] = i * 32 + lane();
+    count += ptx::count_bits(lanes);
+  }
+  if (lane() == 0) routes().count = count;
+  ptx::sync_warp();
+  if (lane() == 0) ptx::barrier_arrive(&routes().known);
+}
+
+template <int Width>
+DEVICE void route(State& state, int layer) {
+  static_assert(kWidth <= kWarps, "a warp takes a node");
+  score_experts<Width>(state, state.launch.vectors[layer]);
+  if (state.warp < node_count<Width>()) choose_experts(state, layer, state.warp);
+  if (Width > 1) sync_consumers();
+  if (state.warp == 0) wake_experts<Width>();
+  sync_consumers();
+}

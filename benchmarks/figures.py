@@ -25,6 +25,7 @@ from monokernel.cli import main as monokernel
 Json = dict[str, Any]
 QWEN, LLAMA, LARGE = "--shape qwen2.5-coder-1.5b", "--shape llama-3.2-1b", "--shape qwen2.5-coder-7b"
 SMOL = "--model {model}"
+CODER, OSS = "--shape qwen3-coder-30b-a3b", "--shape gpt-oss-20b"
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,8 @@ def memory_share(run: Json, _: object) -> float:
     return run["peak_memory_bytes"] / (1.15 * 2 * 7_615_616_512 + 57_344 * (run["context"] + run["tokens"]) + 1e9)
 
 
+# Routing that keeps to a few experts would be served from L2, and its speed would not count.
+SPREAD = Target("spread", lambda run, _: run["routing"]["effective_experts"] / run["routing"]["experts"], 0.6)
 CONTEXT_TARGETS = {2048: [first_token(35)], 8192: [rate(780)], 32_000: [at_least("bandwidth_share", 0.7)]}
 GROUPS: dict[str, dict[str, list[Target]]] = {
     "decode": {
@@ -85,6 +88,21 @@ GROUPS: dict[str, dict[str, list[Target]]] = {
         f"{QWEN} --workload miss": [at_least("speedup", 0.97)],
     },
     "compare": {f"{QWEN} --compare": [Target("of compiled", over_compiled, 1.6)], f"{SMOL} --compare": []},
+    "experts": {
+        f"{CODER} --compare": [rate(400), SPREAD],
+        f"{CODER} --weights fp8 --compare": [rate(600), SPREAD],
+        f"{OSS} --compare": [rate(550), SPREAD],
+        "--shape gpt-oss-120b --compare": [rate(380), SPREAD],
+    },
+    "experts-shared": {
+        f"{shape} {options} --runs 2": targets
+        for shape in (CODER, OSS)
+        for options, targets in {
+            "--workload edit": [at_least("speedup", 1)],
+            "--workload miss": [at_least("speedup", 0.97)],
+            **{f"--batch {n}": [] for n in (2, 4, 8)},
+        }.items()
+    },
 }
 
 

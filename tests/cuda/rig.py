@@ -118,6 +118,13 @@ def forced_logits(backend, tokens, prefilled=0, width=1):
     return logits
 
 
+def divergence(exact, logits):
+    """KL(exact || logits) at each position."""
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    exact, logits = (x.to(device).double().log_softmax(-1) for x in (exact, logits))
+    return (exact.exp() * (exact - logits)).sum(-1).cpu()
+
+
 class Rig:
     """With `max_batch` it has the wide build too, and speculates at a fixed price."""
 

@@ -7,7 +7,7 @@ from monokernel import Engine, Request
 from monokernel.cuda.backend import KernelBackend
 from tests.support.checkpoints import load_weights, reference_logits, save_checkpoint
 
-from .rig import CARDS, PLAIN, forced_logits, gpu_as, random_tokens
+from .rig import CARDS, PLAIN, divergence, forced_logits, gpu_as, random_tokens
 
 pytestmark = pytest.mark.gpu
 
@@ -39,12 +39,6 @@ CHECKPOINTS = {
     "qwen3, tied": ("qwen3", sizes(352, 900, 16, 8, 128, 777) | {"tie_word_embeddings": True}),
     "Qwen2.5-1.5B's shape": ("qwen2", sizes(1536, 8960, 12, 2, 128, 151_936, 28) | {"tie_word_embeddings": True}),
 }
-
-
-def divergence(exact, logits):
-    """KL(exact || logits) at each position."""
-    exact, logits = (x.cuda().double().log_softmax(-1) for x in (exact, logits))
-    return (exact.exp() * (exact - logits)).sum(-1).cpu()
 
 
 @pytest.mark.parametrize("name", CHECKPOINTS)

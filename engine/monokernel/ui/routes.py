@@ -79,7 +79,8 @@ def add_routes(app: FastAPI, state: EngineState, settings: UiSettings) -> None:
 
     @router.get("/estimate")
     async def estimate_choices() -> Event:
-        return (await _estimating()).choices()
+        choices: Event = (await _estimating()).choices()
+        return choices
 
     @router.post("/estimate")
     async def estimate(request: Request) -> Response:

@@ -32,7 +32,7 @@ PLANS = {
     "every part, fp16": Plan(UNUSUAL, H100),
     "heads of 96": Plan(make_spec(3072, 8192, 32, 32, 96, 32_064), H100),
     "traced": Plan(SHAPES["smollm2-135m"], H100, traced=True),
-    **{gpu.name: Plan(DEFAULT, gpu) for gpu in OTHER_CARDS},
+    **{gpu.name: Plan(quantised_spec(DEFAULT, "int4" if gpu.sms < 50 else None), gpu) for gpu in OTHER_CARDS},
     "fp8 experts": Plan(quantised_spec(SHAPES["qwen3-coder-30b-a3b"], "fp8"), H100),
     "gpt-oss-20b on an RTX 4090": Plan(SHAPES["gpt-oss-20b"], OTHER_CARDS[2]),
 }
@@ -59,7 +59,7 @@ def test_compiles_with_no_spill_stack_or_warning(logs, name, build):
     stack, stores, loads = map(int, re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", log))
     assert widest(PLANS[name]).width > 1
     assert "warning" not in log
-    if build == "wide" and PLANS[name].gpu.capability < (9, 0):
+    if (build == "wide" or PLANS[name].spec.layer_format) and PLANS[name].gpu.capability < (9, 0):
         assert stack <= 80, log  # Ampere and Ada keep a few of its counters in memory: see docs/kernel.md.
     else:
         assert (stack, stores, loads) == (0, 0, 0), log

@@ -62,8 +62,14 @@ def worst_error(rig, tokens, prefilled, monkeypatch):
     return float(((got - want).norm(dim=-1) / want.norm(dim=-1)).max())
 
 
+def sharpen(index, layer):
+    sharpen_attention(index, layer)
+    if layer.router_bias is not None:
+        layer.router_bias.mul_(5)  # Or losing it would pass for rounding.
+
+
 def sharp(spec, format=None):
-    return quantise(Edited(spec, edit_layer=sharpen_attention), format)
+    return quantise(Edited(spec, edit_layer=sharpen), format)
 
 
 CASES = {

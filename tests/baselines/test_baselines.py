@@ -78,7 +78,9 @@ def test_it_decodes_as_pytorch_does(build, spec):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_really_compiled_it_decodes_as_pytorch_does_and_never_compiles_again(device):
+def test_really_compiled_it_decodes_as_pytorch_does_and_never_compiles_again(device, monkeypatch):
+    # On a CPU, most of the time would go to probing its vector instructions and parsing their headers.
+    monkeypatch.setattr("torch._inductor.config.cpp.vec_isa_ok", False)
     weights, device = RandomWeights(EVERYTHING), torch.device(device)
     backend = CompiledBackend(weights, CONTEXT, device)
     with torch.compiler.set_stance("fail_on_recompile"):

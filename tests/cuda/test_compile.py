@@ -39,12 +39,24 @@ PLANS = {
 
 
 BUILDS = {"plain": decode_program, "wide": lambda plan: decode_program(widest(plan)), "repack": repack_program}
+# A wide build takes three times as long. Between them, these have every stage, format and feeder.
+ALWAYS_WIDE = {
+    *("smollm2-135m", "qwen2.5-coder-1.5b", "qwen3-coder-30b-a3b", "gpt-oss-20b"),
+    *("fp8", "int4", "every part, fp16", "RTX 3060", "RTX 5090"),
+}
+ON_FEW_CORES = [pytest.mark.skip(reason="the other wide builds need four cores")] if os.cpu_count() < 4 else []
+CASES = [
+    pytest.param(name, build, marks=ON_FEW_CORES if build == "wide" and name not in ALWAYS_WIDE else [])
+    for name in PLANS
+    for build in BUILDS
+]
 
 
 @pytest.fixture(scope="module")
 def logs(request):
     """The selected tests' compilations, on every core."""
-    cases = [item.callspec.params for item in request.session.items if "logs" in item.fixturenames]
+    items = [item for item in request.session.items if "logs" in item.fixturenames]
+    cases = [item.callspec.params for item in items if not item.get_closest_marker("skip")]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         yield {
             (name, build): pool.submit(compile_program, BUILDS[build](PLANS[name]), PLANS[name].gpu.capability)
@@ -52,8 +64,7 @@ def logs(request):
         }
 
 
-@pytest.mark.parametrize("build", BUILDS)
-@pytest.mark.parametrize("name", PLANS)
+@pytest.mark.parametrize(("name", "build"), CASES)
 def test_compiles_with_no_spill_stack_or_warning(logs, name, build):
     log = logs[name, build].result()
     stack, stores, loads = map(int, re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", log))

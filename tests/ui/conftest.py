@@ -20,7 +20,8 @@ def browser():
         path = os.environ.get("CHROMIUM") or shutil.which("chromium") or playwright.chromium.executable_path
         if not os.path.exists(path):
             pytest.skip("needs Chromium: install it, or run `playwright install chromium`")
-        yield playwright.chromium.launch(executable_path=path)
+        # Emulating a GPU would only take time.
+        yield playwright.chromium.launch(executable_path=path, args=["--disable-gpu", "--disable-software-rasterizer"])
 
 
 @pytest.fixture

@@ -1,6 +1,8 @@
 """A Runtime that builds the real kernel source with g++ and runs it on the CPU."""
 
+import atexit
 import ctypes
+import shutil
 import subprocess
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -13,12 +15,23 @@ from monokernel.cuda.probe import Gpu
 from monokernel.errors import DeviceLostError
 from monokernel.paths import KERNELS
 
+HERE = Path(__file__).parent
+COMPILER = ["g++", "-std=c++17", "-O1", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", "-fcf-protection=none"]
 ENTRY = """
 extern "C" bool run(const {struct}* arguments, int absent) {{
   const auto kernel = [&] {{ {name}(*arguments); }};
   return {call};
 }}
 """
+
+
+@cache
+def precompiled():
+    folder = tempfile.TemporaryDirectory()
+    atexit.register(folder.cleanup)
+    header = shutil.copy(HERE / "standard.h", folder.name)
+    subprocess.run([*COMPILER, "-xc++-header", header], check=True)
+    return header
 
 
 @cache
@@ -29,20 +42,12 @@ def build(program):
     else:
         struct, call = "Repack", f"twin::run_in_order({grid}, kernel)"
     source = program.source + ENTRY.format(struct=struct, name=program.name, call=call)
-    flags = [
-        "-std=c++17",
-        "-O1",
-        "-shared",
-        "-fPIC",
-        "-fvisibility=hidden",
-        "-fno-strict-aliasing",
-        "-fcf-protection=none",
-    ]
     source = source.replace('extern "C" bool', 'extern "C" [[gnu::visibility("default")]] bool')
     with tempfile.TemporaryDirectory() as folder:
         library = Path(folder, "kernel.so")
-        includes = [f"-I{Path(__file__).parent}", f"-I{KERNELS}"]
-        subprocess.run(["g++", *flags, *includes, "-xc++", "-", "-o", library], input=source.encode(), check=True)
+        includes = ["-include", precompiled(), f"-I{HERE}", f"-I{KERNELS}"]
+        command = [*COMPILER, *includes, "-shared", "-xc++", "-", "-o", library]
+        subprocess.run(command, input=source.encode(), check=True)
         run = ctypes.CDLL(str(library)).run
     run.restype = ctypes.c_bool
     return run

@@ -1,17 +1,7 @@
 // A grid of CUDA threads as fibers on one CPU thread. Warps take turns in a shuffled order, and some sit a turn
 // out, so that a missing barrier or wait shows as a wrong result.
 #pragma once
-#include <setjmp.h>
-#include <sys/mman.h>
-#include <ucontext.h>
-
-#include <algorithm>
-#include <cstdio>
-#include <cstring>
-#include <deque>
-#include <functional>
-#include <random>
-#include <vector>
+#include "standard.h"
 
 namespace twin {
 

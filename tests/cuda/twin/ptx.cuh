@@ -1,9 +1,7 @@
 // kernels/ptx.cuh for the CPU, so that g++ can run the real kernel source. It checks indexing, packing and logic.
 // It has one memory order, so weak-ordering races, and speed, still need a GPU.
 #pragma once
-#include <chrono>
-#include <cmath>
-#include <cstring>
+#include "standard.h"
 
 #define __device__
 #define __forceinline__ inline

@@ -93,3 +93,9 @@ def test_the_heads_that_are_marked_are_those_that_the_kernel_refuses(head_dim):
 def test_what_can_t_be_sized_is_explained(family, changes, named):
     with pytest.raises(ModelError, match=named):
         sizes(config_of(family) | changes)
+
+
+def test_a_strange_activation_never_loses_the_gate():
+    assert sizes(config_of("llama", hidden_act="gelu")).parameters == sizes(config_of("llama")).parameters
+    with pytest.raises(ModelError, match="hidden_act"):
+        sizes(config_of("mixtral", hidden_act="SiLU."))

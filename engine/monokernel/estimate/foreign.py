@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..errors import ModelError
+from ..families import FAMILIES
 from ..files import Config
 from ..spec import Format
 from .sizes import Outline
@@ -132,9 +133,13 @@ def _linear_attention(config: Config, hidden: int) -> int:
 
 
 def _gated(config: Config) -> bool:
-    """Configs don't say. A gate goes with SiLU, and in Gemma with GELU."""
+    """Configs don't say. A gate goes with SiLU, and in Gemma and our own families with any activation."""
     family, activation = str(config.get("model_type")), str(config.get("hidden_act", "gelu"))
-    return "gemma" in family or activation in ("silu", "swish") or activation.endswith("glu")
+    if family in FAMILIES or "gemma" in family or activation in ("silu", "swish") or activation.endswith("glu"):
+        return True
+    if "elu" not in activation:
+        raise config.wrong("hidden_act", "silu, or a kind of gelu, relu or glu")
+    return False
 
 
 def _routed_layers(config: Config, layers: int) -> int:

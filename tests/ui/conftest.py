@@ -17,7 +17,8 @@ def browser():
     pytest.importorskip("gradio")
     api.expect.set_options(timeout=30_000)
     with api.sync_playwright() as playwright:
-        path = os.environ.get("CHROMIUM") or shutil.which("chromium") or playwright.chromium.executable_path
+        installed = shutil.which("chromium-headless-shell") or shutil.which("chromium")  # The first is lighter.
+        path = os.environ.get("CHROMIUM") or installed or playwright.chromium.executable_path
         if not os.path.exists(path):
             pytest.skip("needs Chromium: install it, or run `playwright install chromium`")
         # Emulating a GPU would only take time.

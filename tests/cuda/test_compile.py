@@ -32,7 +32,8 @@ PLANS = {
     "every part, fp16": Plan(UNUSUAL, H100),
     "heads of 96": Plan(make_spec(3072, 8192, 32, 32, 96, 32_064), H100),
     "traced": Plan(SHAPES["smollm2-135m"], H100, traced=True),
-    **{gpu.name: Plan(quantised_spec(DEFAULT, "int4" if gpu.sms < 50 else None), gpu) for gpu in OTHER_CARDS},
+    **{gpu.name: Plan(DEFAULT, gpu) for gpu in OTHER_CARDS},
+    "int4 on an RTX 4090": Plan(quantised_spec(DEFAULT, "int4"), OTHER_CARDS[2]),
     "fp8 experts": Plan(quantised_spec(SHAPES["qwen3-coder-30b-a3b"], "fp8"), H100),
     "gpt-oss-20b on an RTX 4090": Plan(SHAPES["gpt-oss-20b"], OTHER_CARDS[2]),
 }

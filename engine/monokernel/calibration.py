@@ -72,7 +72,7 @@ class Calibration:
         inputs = {"qkv": rms_norm(residual, layer.attention_norm, spec.rms_eps)}
         queries, new = before_attention(spec, layer, residual, self._rope)
         inputs["out"] = attend(queries, new, new.new_empty(new.shape), 0, spec.windows[index], layer.sinks).flatten(1)
-        residual = add_attention(spec, layer, residual, inputs["out"])
+        residual = add_attention(layer, residual, inputs["out"])
         x = inputs["gate_up"] = rms_norm(residual, layer.mlp_norm, spec.rms_eps).to(layer.out.dtype)
         if spec.experts_at(index):
             self._expert_inputs[index] = x[-_EXPERT_TOKENS:].clone(), layer.gate_up_bias

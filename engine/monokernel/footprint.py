@@ -11,10 +11,6 @@ _ROUTING_BYTES = 600 << 20  # and as much again for its tokens grouped by expert
 _CONTEXT_STEP = 256  # A suggested context is a multiple of this.
 
 
-def weights_bytes(spec: ModelSpec) -> int:
-    return spec.weight_bytes
-
-
 def cache_bytes(spec: ModelSpec, context: int) -> int:
     """One conversation's keys and values. A layer with a window keeps the whole context too."""
     return 2 * spec.layers * 2 * spec.kv_heads * context * spec.head_dim
@@ -35,7 +31,7 @@ def prefill_bytes(dense_values: int, expert_values: int) -> int:
 
 def kernel_bytes(spec: ModelSpec, context: int) -> int:
     """The least in which the kernel serves one request."""
-    return weights_bytes(spec) + cache_bytes(spec, context) + working_bytes(spec)
+    return spec.weight_bytes + cache_bytes(spec, context) + working_bytes(spec)
 
 
 def remedy(

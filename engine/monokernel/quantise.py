@@ -15,7 +15,7 @@ from .weights import Layer, PartlyQuantised, QuantisedWeights, RandomMxfp4, Rand
 def check_format(wanted: str | None, stored: Format | None = None) -> None:
     if wanted is not None and wanted not in WEIGHT_FORMATS:
         raise RequestError(f"weights is {wanted!r}; use {' or '.join(WEIGHT_FORMATS)}, or leave it out", "weights")
-    if wanted and stored not in (None, wanted, "mxfp4"):  # MXFP4 comes with plain attention, and stays as it is.
+    if wanted and stored and wanted != stored:
         raise RequestError(
             f"weights is {wanted}, but this checkpoint is already {stored}, and quantising twice adds both errors; "
             "leave the option out, or load the BF16 or FP16 release",
@@ -25,7 +25,7 @@ def check_format(wanted: str | None, stored: Format | None = None) -> None:
 
 def quantise(weights: Weights, format: str | None) -> Weights:
     """The layers in `format`, and the LM head in FP8. What is quantised already stays as it is."""
-    check_format(format, weights.spec.format)
+    check_format(format, weights.spec.layer_format)
     if isinstance(weights, RandomWeights) and weights.spec.experts and weights.spec.experts.format == "mxfp4":
         weights = RandomMxfp4(weights)
     return weights if format is None else _AtLoad(weights, format)

@@ -92,7 +92,7 @@ class ModelSpec:
 
     def weight_bytes_per_token(self, value_bytes: int = 2) -> int:
         """`parameters_per_token` in bytes, as the kernel holds them. An unquantised value takes `value_bytes`."""
-        return sum(_size(*part, value_bytes) for part in self._matrices(active=True))
+        return sum(matrix_bytes(*part, value_bytes) for part in self._matrices(active=True))
 
     @property
     def parameters(self) -> int:
@@ -101,7 +101,7 @@ class ModelSpec:
     @property
     def weight_bytes(self) -> int:
         """Of the whole model as the kernel holds it, which keeps the embedding apart from even a tied LM head."""
-        return sum(_size(*part, 2) for part in self._matrices(active=False)) + 2 * self.vocab * self.hidden
+        return sum(matrix_bytes(*part) for part in self._matrices(active=False)) + 2 * self.vocab * self.hidden
 
     def _matrices(self, active: bool) -> Iterator[tuple[int, Format | None]]:
         """Counts of values, with their format."""
@@ -120,5 +120,5 @@ class ModelSpec:
         return attended * 2 * self.kv_heads * self.head_dim
 
 
-def _size(values: int, format: Format | None, value_bytes: int) -> int:
+def matrix_bytes(values: int, format: Format | None, value_bytes: int = 2) -> int:
     return values * GROUP_BYTES[format] // GROUP if format else values * value_bytes

@@ -14,8 +14,7 @@ import torch
 from torch import Tensor
 
 from ..backend import Progress
-from ..eager.experts import mix_experts
-from ..eager.model import add_attention, after_attention, attend, before_attention, cache_shape, rms_norm
+from ..eager.model import add_attention, add_mlp, attend, before_attention, cache_shape
 from ..footprint import UNPACKED_EXPERTS
 from .packing import PackedModel
 
@@ -88,12 +87,8 @@ class Prefill:
         self._mixed[:count] = attend(queries, new, cache[index], start, spec.windows[index], self._model.layer.sinks)
         after()
         if spec.experts:
-            self._add_experts(index, self._residual[:count])
-
-    def _add_experts(self, index: int, residual: Tensor) -> None:
-        model, spec = self._model, self._model.plan.spec
-        x = rms_norm(residual, model.layer.mlp_norm, spec.rms_eps).to(model.dtype)
-        residual += mix_experts(spec, model.layer, x, partial(model.unpack_experts, index), UNPACKED_EXPERTS)
+            residual, fetch = self._residual[:count], partial(self._model.unpack_experts, index)
+            residual.copy_(add_mlp(spec, self._model.layer, residual, fetch, UNPACKED_EXPERTS))
 
     def _before(self, size: int) -> None:
         spec = self._model.plan.spec
@@ -102,9 +97,9 @@ class Prefill:
         self._heads[spec.heads :, :size] = new.flatten(0, 1)
 
     def _after(self, size: int) -> None:
-        residual, spec = self._residual[:size], self._model.plan.spec
-        work = add_attention if spec.experts else after_attention
-        residual.copy_(work(spec, self._model.layer, residual, self._mixed[:size]))
+        spec, layer = self._model.plan.spec, self._model.layer
+        residual = add_attention(layer, self._residual[:size], self._mixed[:size])
+        self._residual[:size] = residual if spec.experts else add_mlp(spec, layer, residual)
 
 
 class _Recorder:

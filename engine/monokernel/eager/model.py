@@ -95,24 +95,23 @@ def _flash(queries: Tensor, keys: Tensor, values: Tensor, window: int) -> tuple[
     return mixed[0], mass[0]
 
 
-def add_attention(spec: ModelSpec, layer: Layer, residual: Tensor, mixed: Tensor) -> Tensor:
+def add_attention(layer: Layer, residual: Tensor, mixed: Tensor) -> Tensor:
     return residual + F.linear(mixed.flatten(1), layer.out, layer.out_bias)
 
 
-def after_attention(
+def add_mlp(
     spec: ModelSpec,
     layer: Layer,
     residual: Tensor,
-    mixed: Tensor,
     fetch: Fetch | None = None,
+    together: int = 1,
     tally: Tensor | None = None,
 ) -> Tensor:
-    """The rest of a layer. A routed one needs `fetch`."""
-    residual = add_attention(spec, layer, residual, mixed)
+    """A routed layer needs `fetch`; the last three are `mix_experts`'."""
     x = rms_norm(residual, layer.mlp_norm, spec.rms_eps).to(layer.out.dtype)
     if layer.router is not None:
         assert fetch is not None
-        return residual + mix_experts(spec, layer, x, fetch, tally=tally)
+        return residual + mix_experts(spec, layer, x, fetch, together, tally)
     inner = activate(spec, F.linear(x, layer.gate_up, layer.gate_up_bias))
     return residual + F.linear(inner, layer.down, layer.down_bias)
 
@@ -144,8 +143,9 @@ class Model:
         for index, layer in enumerate(self.layers):
             queries, new = before_attention(self.spec, layer, residual, rope)
             mixed = attend(queries, new, cache[index], start, self.spec.windows[index], layer.sinks)
+            residual = add_attention(layer, residual, mixed)
             tally = None if routed is None else routed[index]
-            residual = after_attention(self.spec, layer, residual, mixed, partial(self.fetch, index), tally)
+            residual = add_mlp(self.spec, layer, residual, partial(self.fetch, index), tally=tally)
         return residual
 
     def fetch(self, layer: int, ids: list[int]) -> tuple[Tensor, Tensor]:

@@ -6,7 +6,7 @@ from typing import cast
 from .. import footprint
 from ..choices import WEIGHT_FORMATS
 from ..precision import format_name, open_formats, quantised_spec
-from ..spec import GROUP, GROUP_BYTES, Format, ModelSpec
+from ..spec import Format, ModelSpec, matrix_bytes
 
 
 @dataclass(frozen=True)
@@ -67,29 +67,26 @@ def _of_spec(spec: ModelSpec, context: int) -> Sizes:
         layers=spec.layers,
         routed_layers=sum(spec.experts_at(layer) is not None for layer in range(spec.layers)),
         attended=_attended(spec.windows, context),
-        held_bytes=footprint.weights_bytes(spec) + footprint.cache_bytes(spec, context),
+        held_bytes=spec.weight_bytes + footprint.cache_bytes(spec, context),
         working_bytes=footprint.working_bytes(spec),
     )
 
 
 def _of_outline(model: Outline, context: int) -> Sizes:
-    def size(values: int, format: Format | None) -> int:
-        return values * GROUP_BYTES[format] // GROUP if format else 2 * values
-
     every, chosen = (round(model.routed_layers * n * model.expert) for n in (model.experts, model.active_experts))
-    dense_bytes = size(model.dense, model.layer_format) + size(model.head, model.head_format)
+    dense_bytes = matrix_bytes(model.dense, model.layer_format) + matrix_bytes(model.head, model.head_format)
     attended, cache_bytes = _attended(model.windows, context), 2 * model.cached * len(model.windows) * context
     formats = dict.fromkeys(filter(None, [model.layer_format, model.expert_format if model.experts else None]))
     return Sizes(
         weights="+".join(formats) or "bfloat16",
         parameters=model.dense + every + model.head * (1 if model.tied else 2),
         active_parameters=model.dense + chosen + model.head,
-        weight_bytes_per_token=dense_bytes + size(chosen, model.expert_format),
+        weight_bytes_per_token=dense_bytes + matrix_bytes(chosen, model.expert_format),
         kv_bytes_per_token=2 * model.cached * sum(attended),
         layers=model.layers,
         routed_layers=model.routed_layers,
         attended=attended,
-        held_bytes=dense_bytes + size(every, model.expert_format) + 2 * model.head + cache_bytes,
+        held_bytes=dense_bytes + matrix_bytes(every, model.expert_format) + 2 * model.head + cache_bytes,
         working_bytes=footprint.prefill_bytes(model.dense // model.layers, round(model.expert)),
     )
 

@@ -9,6 +9,7 @@ from ..errors import ModelError
 from ..files import Config
 from ..spec import GROUP, MX_GROUP, Format, ModelSpec
 
+EXEMPTING_KEYS = ("modules_to_not_convert", "ignored_layers", "ignore")  # Each lists names or patterns of modules.
 _ATTENTION, _MLP = ("q", "k", "v", "o"), ("gate", "up", "down")
 _HEAD = "lm_head"
 
@@ -47,7 +48,7 @@ def read_scheme(config: Config) -> Scheme | None:
 def check_unmixed(config: Config, spec: ModelSpec) -> None:
     """Refuses a config that exempts some of the matrices that `spec` has quantised."""
     settings = config.section("quantization_config")
-    for key in ("modules_to_not_convert", "ignored_layers", "ignore"):
+    for key in EXEMPTING_KEYS:
         for pattern in _names(settings, key):
             # Of the thousands of experts, one that the pattern doesn't name is as good as another.
             modules = _quantised_modules(spec, {0, *map(int, re.findall(r"experts\D{1,9}(\d{1,9})", pattern)[:1])})

@@ -16,13 +16,14 @@ from ..estimate.calculator import Calculator, Estimate
 from ..estimate.measurements import read_rows
 from ..estimate.subjects import NAMED, Subject, of_config, of_shape, of_spec
 from ..files import Config, parse_object
+from ..formats.schemes import EXEMPTING_KEYS
 from .events import Event
 
 if TYPE_CHECKING:
     from ..engine import Engine
 
 _CHARTED = ("B200", "MI300X", "H200", "H100", "A100", "RTX 5090", "RTX 4090", "RTX 3090")
-_MODULE_LISTS, _MOST_MODULES = ("modules_to_not_convert", "ignored_layers", "ignore"), 1024
+_MOST_MODULES = 1024
 _CALCULATOR = Calculator(read_rows())
 
 
@@ -54,7 +55,7 @@ def _pasted(text: str) -> Subject:
     try:
         values = parse_object(text.removeprefix("\ufeff"), Path("config.json"))
         if isinstance(settings := values.get("quantization_config"), dict):
-            settings |= {key: _plain(settings[key]) for key in _MODULE_LISTS if isinstance(settings.get(key), list)}
+            settings |= {key: _plain(settings[key]) for key in EXEMPTING_KEYS if isinstance(settings.get(key), list)}
         return of_config("The pasted model", Config(values))
     except ModelError as error:
         raise RequestError(str(error)) from None

@@ -13,7 +13,7 @@ from .theme import theme
 
 _FILES = "playground/files"
 _MAIN = f"(await import(new URL('{_FILES}/js/main.js', document.baseURI)))"
-_STYLES = ("base", "layout", "chat", "edits", "markdown", "speed", "race", "profile", "estimate", "tabs")
+_STYLES = ("base", "layout", "chat", "edits", "markdown", "speed", "race", "profile", "estimate")
 
 
 def add_page(app: FastAPI) -> None:

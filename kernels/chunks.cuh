@@ -21,7 +21,13 @@ struct Chunk {
     if constexpr (kBulkCopies) {
       ptx::copy_bulk(to, address, bytes, full, policy);
     } else {
-      UNROLL_8 for (u32 i = lane() * 16; i < bytes; i += 32 * 16) ptx::copy_async(to + i, address + i, policy);
+      // With constant offsets, no copy waits for the one before it to let go of its address registers.
+      const u32 own = lane() * 16;
+      if (bytes == kSlotBytes) {
+        UNROLL for (int i = 0; i < kSlotBytes; i += 32 * 16) ptx::copy_async(to + own + i, address + own + i, policy);
+      } else {
+        ROLLED for (u32 i = own; i < bytes; i += 32 * 16) ptx::copy_async(to + i, address + i, policy);
+      }
       ptx::arrive_after_copies(full);
     }
   }

@@ -116,6 +116,12 @@ def test_a_synthetic_text_that_loops_gives_no_figure():
         compare(ScriptedBackend(lambda job: repeat(ord("a"))), "edit", tokens=200)
 
 
+def test_a_seed_whose_text_loops_gives_way_to_the_next():
+    backend = ScriptedBackend(lambda job: noise(job) if job.sampling.seed == 2 else repeat(ord("a")))
+    assert compare(backend, "edit", tokens=200, runs=1).sampling.seed == 2
+    assert [job.sampling.seed for job in backend.jobs] == [0, 1, 2, 2, 2, 2]
+
+
 def test_a_backend_that_does_not_speculate_gives_no_figure():
     with pytest.raises(BackendError, match="needs speculation"):
         compare(ScriptedBackend(noise, speculate=False), "edit")

@@ -20,6 +20,7 @@ NEW_CODE_GROUPS = ("Algorithms", "Other languages")
 EDIT_PERIOD = 100
 _EDITED = range(45, 55)  # Of each period. In the middle, so that the prediction must find its place after every edit.
 _WARM_UP_TOKENS = 16
+_SEEDS = 8
 _LABELS = {
     "prompts": "the suggested prompts for new code, each run once",
     "edit": f"a synthetic edit, predicted by its own text with {len(_EDITED)} tokens in every {EDIT_PERIOD} replaced",
@@ -67,7 +68,9 @@ def compare_speculation(engine: Engine, name: str, workload: Workload, progress:
     if name == "prompts":
         pairs, left_out = _prompts(engine, workload, progress)
     else:
-        pairs, left_out = _predicted(engine, name, workload, progress), {}
+        progress(f"Timing the {name} workload", 0, workload.runs + 1)
+        workload, text = _text_without_loop(engine, workload)
+        pairs, left_out = _predicted(engine, name, workload, text, progress), {}
     # For unlike answers, all the tokens over all the time, so that a short and lucky one weighs little.
     average = partial(harmonic_mean, weights=[pair.tokens - 1 for pair in pairs]) if name == "prompts" else median
     rate = average([pair.tokens_per_second for pair in pairs])
@@ -116,14 +119,20 @@ def _prompts(engine: Engine, workload: Workload, progress: Progress) -> tuple[li
     return pairs, left_out
 
 
-def _predicted(engine: Engine, name: str, workload: Workload, progress: Progress) -> list[Pair]:
+def _text_without_loop(engine: Engine, workload: Workload) -> tuple[Workload, Sequence[int]]:
+    """From the first seed, counting up from the workload's, that gives one."""
+    for step in range(_SEEDS):
+        seeded = replace(workload, sampling=replace(workload.sampling, seed=(workload.sampling.seed + step) % 2**64))
+        text = _answer(engine, seeded.request(engine.info.vocab)).result.token_ids
+        if not has_loop(text, engine.token_bytes):
+            return seeded, text
+    raise RequestError("The sampled text loops, which would flatter speculation; sample more freely", "temperature")
+
+
+def _predicted(engine: Engine, name: str, workload: Workload, text: Sequence[int], progress: Progress) -> list[Pair]:
     """The two kinds of run take turns, so that a drift of the clocks falls on both alike."""
     stage, vocab = f"Timing the {name} workload", engine.info.vocab
-    progress(stage, 0, workload.runs + 1)
     plain = workload.request(vocab)
-    text = _answer(engine, plain).result.token_ids
-    if has_loop(text, engine.token_bytes):
-        raise RequestError("The sampled text loops, which would flatter speculation; sample more freely", "temperature")
     wrong = [index for index in range(len(text)) if name == "miss" or index % EDIT_PERIOD in _EDITED]
     predicted = replace(plain, speculate=True, prediction=_spoil(text, wrong, vocab))
     _answer(engine, predicted)  # The warm-up.

@@ -88,7 +88,8 @@ def store_as_mxfp4(folder, seed=0):
     from safetensors.torch import load_file, save_file
 
     generator = torch.Generator().manual_seed(seed)
-    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    tensors = load_file(folder / "model.safetensors")
+    tensors |= {name: tensor.clone() for name, tensor in tensors.items() if tensor.ndim < 3}
     for name in [name for name, tensor in tensors.items() if tensor.ndim == 3]:
         count, columns, rows = tensors.pop(name).shape
         size, low = (count, rows, columns // 32), 125 - round(math.log2(columns) / 2)
@@ -120,7 +121,7 @@ def _reference(folder, ids, dtype, device, **options):
     transformers.logging.disable_progress_bar()
     config = transformers.AutoConfig.from_pretrained(folder)
     if getattr(config, "quantization_config", {}).get("quant_method") == "mxfp4":
-        model = _expand_mxfp4(folder, config, dtype).to(device)
+        model = _expand_mxfp4(folder, config, dtype, device).to(device)
     else:
         model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device)
     for layer in model.model.layers if config.model_type == "gpt_oss" else ():
@@ -129,7 +130,7 @@ def _reference(folder, ids, dtype, device, **options):
         return model(torch.tensor([list(ids)], device=device), **options), config
 
 
-def _expand_mxfp4(folder, config, dtype):
+def _expand_mxfp4(folder, config, dtype, device):
     """With transformers' own dequantiser, which `from_pretrained` reaches only if accelerate is installed."""
     import transformers
     from safetensors.torch import load_file
@@ -137,7 +138,8 @@ def _expand_mxfp4(folder, config, dtype):
 
     tensors = load_file(Path(folder) / "model.safetensors")
     for name in [name.removesuffix("_blocks") for name in tensors if name.endswith("_blocks")]:
-        tensors[name] = convert_moe_packed_tensors(tensors.pop(f"{name}_blocks"), tensors.pop(f"{name}_scales"))
+        blocks, scales = (tensors.pop(f"{name}_{part}").to(device) for part in ("blocks", "scales"))
+        tensors[name] = convert_moe_packed_tensors(blocks, scales).cpu()
     del config.quantization_config
     return transformers.GptOssForCausalLM.from_pretrained(None, config=config, state_dict=tensors, dtype=dtype)
 

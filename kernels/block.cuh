@@ -17,6 +17,15 @@ struct Rounds {
   u32 surveys = 0;
 };
 
+// A layer's attention in a step of several nodes: see stages/spread.cuh.
+struct Agenda {
+  Words<4> spreads[kWidth];
+  int first_tasks[kWidth];  // This block's.
+  u32 busy;                 // Bit n: this block has a task of node n.
+  u32 wide;                 // Bit n: node n's splits take a hand-off to merge.
+  int most_narrow_splits;
+};
+
 struct Shared {
   char ring[kRingBytes];
   // Stages use these in turn, with a barrier between one's last read and the next one's first write.
@@ -41,7 +50,7 @@ struct Shared {
   };
   alignas(16) float squares[kWidth][kWarps];
   float residual[kWidth][Out::kMostRows];
-  Words<4> spreads[kWarps][kWidth];
+  Agenda agenda;
   Lineup lineup;
   u32 matches[kWarps];
   Words<2> ballots[2][kWarps];

@@ -24,9 +24,13 @@ struct Chunk {
       // With constant offsets, no copy waits for the one before it to let go of its address registers.
       const u32 own = lane() * 16;
       if (bytes == kSlotBytes) {
-        UNROLL for (int i = 0; i < kSlotBytes; i += 32 * 16) ptx::copy_async(to + own + i, address + own + i, policy);
+        to = ptx::in_one_register(to + own);
+        UNROLL for (int i = 0; i < kSlotBytes; i += 32 * 16) ptx::copy_async(to + i, address + own + i, policy);
       } else {
-        ROLLED for (u32 i = own; i < bytes; i += 32 * 16) ptx::copy_async(to + i, address + i, policy);
+        ROLLED for (u32 i = 0; i < bytes; i += 32 * 16) {
+          char* own_to = ptx::in_one_register(to + own + i);
+          if (own + i < bytes) ptx::copy_async(own_to, address + own + i, policy);
+        }
       }
       ptx::arrive_after_copies(full);
     }

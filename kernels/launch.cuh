@@ -5,6 +5,7 @@
 struct Habits;
 struct LayerVectors;
 struct Mail;
+struct Successors;
 
 // One request. `text` and `prediction` each follow kLongestMatch tokens that may be read.
 struct Sequence {
@@ -40,7 +41,7 @@ struct Launch {
   const int* windows;           // [layer]; 0 attends to everything.
   Mail* mail;                   // Zeroed before each launch.
   float* node_logits;           // [node][vocab]: too many for shared memory.
-  Words<4>* successors;         // [vocab]: see drafts/successors.cuh.
+  Successors* successors;
   u32* routed;                  // [layer][expert]: counts the times that each is chosen.
   Words<4>* trace;              // [block][stage] of the last step, in a traced build.
   u64* stop;                    // Host memory: the host sets it to end the launch.
@@ -49,7 +50,8 @@ struct Launch {
   int context;
   int width;          // The most tokens in a step, up to kWidth.
   int opening_price;  // What drafting at all must be expected to gain, in tokens times kCertain,
-  int draft_price;    // and each draft.
+  int draft_price;    // each draft,
+  int later_price;    // and each that comes after a step's fourth token.
   int count;          // The launch ends with the step that ends any of the sequences.
   Sequence sequences[kMostWidth];
 };

@@ -10,9 +10,10 @@
 #include "values.cuh"
 
 // Attention over one split of the positions: each head's normalised output, and the log2 of its softmax mass.
+// Every warp of every block reads the masses. One cache line would hold them all up, so each warp has a copy.
 struct alignas(128) Split {
   u32 mixed[kQDim / 2];
-  u32 log_mass[kHeads];
+  alignas(128) u32 log_mass[kWarps][ceil_div(kHeads, 32) * 32];
 };
 
 enum Residual { kAfterAttention, kAfterMlp };
@@ -97,6 +98,16 @@ DEVICE void receive(State& state, Letters&... letters) {
   state.trace.on_mail += state.trace.now() - start;
 }
 
+// The same for letters that have been polled once already, some time ago.
+template <int N, int Count>
+DEVICE void finish_receiving(State& state, Letter<N> (&letters)[Count]) {
+  const u32 start = state.trace.now();
+  for (Patience patience; ptx::warp_any(check_all(letters)); patience.spend(state.launch, kFaultHandOff)) {
+    poll_all(letters);
+  }
+  state.trace.on_mail += state.trace.now() - start;
+}
+
 // Where kHinted, blocks count their hand-offs, and one warp of each watches the count before any polls the mail.
 // The count orders nothing: the tags still decide. It only keeps early polls out of the writers' way.
 DEVICE void announce(State& state) {
@@ -105,12 +116,12 @@ DEVICE void announce(State& state) {
     state.announcements += kBlocks;
   }
 }
-DEVICE void await_announcements(State& state) {
+DEVICE void await_announcements(State& state, int slack = kHintSlack) {
   if constexpr (kHinted) {
     const u32 start = state.trace.now();
     const u32* count = &state.launch.mail->announcements;
     Patience patience;
-    while (state.warp == 0 && ptx::warp_any(ptx::load_relaxed<1>(count).at[0] + kHintSlack < state.announcements)) {
+    while (state.warp == 0 && ptx::warp_any(ptx::load_relaxed<1>(count).at[0] + slack < state.announcements)) {
       patience.spend(state.launch, kFaultHandOff);
     }
     sync_consumers();

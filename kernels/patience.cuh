@@ -4,14 +4,17 @@
 
 #include "launch.cuh"
 
+DEVICE void give_up(const Launch& launch, u32 fault) {
+  ptx::store_host(launch.fault, static_cast<u64>(ptx::block_afresh()) << 32 | fault);
+  ptx::fence_host();
+  ptx::trap();
+}
+
 struct Patience {
   u32 polls = 0;
 
   DEVICE void spend(const Launch& launch, u32 fault) {
     ptx::relax();
-    if (++polls < kMostPolls) return;
-    ptx::store_host(launch.fault, static_cast<u64>(ptx::block_afresh()) << 32 | fault);
-    ptx::fence_host();
-    ptx::trap();
+    if (++polls >= kMostPolls) give_up(launch, fault);
   }
 };

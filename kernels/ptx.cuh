@@ -10,11 +10,18 @@ extern __shared__ __align__(128) char dynamic_shared[];
 
 namespace ptx {
 
+// The same value, but no work on it moves up past this point. It costs no instruction.
+DEVICE u32 opaque(u32 x) {
+  asm volatile("" : "+r"(x));
+  return x;
+}
+
 // Where a thread is.
 DEVICE int thread() {
   // Volatile, so that addresses made from it are worked out in each stage and not held in registers throughout.
-  u32 index;
-  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  // Each reading takes some 20 cycles.
+  u32 index = opaque(threadIdx.x);
+  if (!kHoldsAddresses) asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
   __builtin_assume(index < 1024);
   return index;
 }
@@ -29,8 +36,16 @@ DEVICE int block_afresh() {
   return index;
 }
 DEVICE int block() { return kShortOfRegisters ? block_afresh() : blockIdx.x; }
-DEVICE void* shared_memory() { return dynamic_shared; }
 DEVICE u32 shared_address(const void* p) { return static_cast<u32>(__cvta_generic_to_shared(p)); }
+// On Hopper the address holds the block's rank in its cluster, which takes some 30 cycles to fetch, again and again.
+// With no clusters it is a constant, and the kernel checks that as it starts.
+DEVICE void* shared_memory() {
+  if (__CUDA_ARCH__ != 900) return dynamic_shared;
+  u32 start;  // Given a literal, the compiler would no longer see which loads are neighbours.
+  asm("mov.u32 %0, 1024;" : "=r"(start));
+  return __builtin_assume_aligned(__cvta_shared_to_generic(start), 128);
+}
+DEVICE bool shared_memory_is_in_place() { return shared_address(shared_memory()) == shared_address(dynamic_shared); }
 
 // Time.
 DEVICE u32 cycles() {
@@ -63,15 +78,6 @@ DEVICE float exp2(float x) {
 DEVICE int count_bits(u32 x) { return __popc(x); }
 DEVICE u32 low_halves(u32 a, u32 b) { return __byte_perm(a, b, 0x5410); }
 DEVICE u32 high_halves(u32 a, u32 b) { return __byte_perm(a, b, 0x7632); }
-// Two signed bytes, each widened to 16 bits.
-DEVICE u32 extend_low_bytes(u32 x) {
-  asm("prmt.b32 %0, %0, 0, 0x9180;" : "+r"(x));
-  return x;
-}
-DEVICE u32 extend_high_bytes(u32 x) {
-  asm("prmt.b32 %0, %0, 0, 0xB3A2;" : "+r"(x));
-  return x;
-}
 // (x & mask) | set. The compiler would make two instructions of it, since one takes a single constant.
 DEVICE u32 mask_and_set(u32 x, u32 mask, u32 set) {
   asm("lop3.b32 %0, %0, %1, %2, 0xEA;" : "+r"(x) : "r"(mask), "r"(set));
@@ -254,7 +260,12 @@ DEVICE void prefetch_bulk(const void* from, u32 bytes, u64 policy) {
   asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(from), "r"(bytes), "l"(policy)
                : "memory");
 }
-// Ampere and later: 16 bytes a thread.
+// For whole warps: the same address in shared memory, but no longer known to be a sum. Given a sum with a term that the
+// warp shares, ptxas 13.0 turns copy_async into an illegal instruction.
+DEVICE char* in_one_register(char* address) {
+  return static_cast<char*>(__cvta_shared_to_generic(__shfl_xor_sync(~0u, shared_address(address), 0)));
+}
+// Ampere and later: 16 bytes a thread. `to` must be in_one_register, plus a constant.
 DEVICE void copy_async(void* to, const void* from, u64 policy) {
   asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
                "l"(policy)

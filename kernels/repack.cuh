@@ -45,7 +45,7 @@ DEVICE void repack_matrix(bool pack, const PlainRows& plain, char*& stream, u64&
       }
       UNROLL for (int part = 0; part < Format::kParts; part++) {
         const u64 column = (piece * Format::kParts + part) * kPartColumns + lane % 4 * 8;
-        view<Words<4>>(plain.values + 2 * column) = operand_order(packed.operand(half, part));
+        view<Words<4>>(plain.values + 2 * column) = operand_order(packed.weights(half, part));
       }
     }
   }

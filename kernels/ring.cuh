@@ -48,17 +48,15 @@ struct RingReader {
   DEVICE Words<N> read(u32 offset) const {
     return view<Words<N>>(shared().ring + wrap(cursor + offset));
   }
-  DEVICE void release(u32 bytes) {
+  DEVICE void release(u32 bytes, int lane) {
     ptx::sync_warp();
-    const u32 slot = cursor / kSlotBytes + lane();
+    const u32 slot = cursor / kSlotBytes + lane;
     if (slot < (cursor + bytes) / kSlotBytes) ptx::barrier_arrive(&shared().empty[lesser(slot, slot - kSlots)]);
     cursor = wrap(cursor + bytes);
     arrived -= bytes;
   }
   // The next leg starts in a fresh slot: see chunks.cuh.
-  DEVICE void rewind() {
-    release(arrived);
-  }
+  DEVICE void rewind() { release(arrived, lane()); }
 
  private:
   static DEVICE u32 wrap(u32 offset) { return lesser(offset, offset - kRingBytes); }

@@ -6,6 +6,8 @@ struct State {
   const Launch& launch;
   const int warp;  // Branch on this rather than on warp(): see ptx::uniform_warp.
   int position;    // Of the step's only node, or of the one being sampled.
+  int nodes;
+  int lane;  // Read afresh as each product begins, and valid until its end: see ptx::thread.
   RingReader ring;
   Trace trace;
   u32 tags = 0;         // Bit n: of node n's mailboxes that every layer uses.
@@ -18,8 +20,8 @@ struct State {
 // Stages are compiled for a Width of 1, and of kWidth for steps of two or more nodes. A node's arithmetic is the same
 // in both, operation for operation, so its logits don't depend on what shares its step.
 template <int Width>
-DEVICE int node_count() {
-  return Width == 1 ? 1 : agreed(shared().lineup.count);
+DEVICE int node_count(const State& state) {
+  return Width == 1 ? 1 : state.nodes;
 }
 template <int Width>
 DEVICE Node node_at(const State& state, int node) {
@@ -27,6 +29,6 @@ DEVICE Node node_at(const State& state, int node) {
 }
 DEVICE u32 tag_of(u32 tags, int node) { return kWidth == 1 ? tags : tags >> node & 1; }
 template <int Width>
-DEVICE u32 flipped(u32 tags) {
-  return tags ^ ((1u << node_count<Width>()) - 1);
+DEVICE u32 flipped_tags(const State& state) {
+  return state.tags ^ ((1u << node_count<Width>(state)) - 1);
 }

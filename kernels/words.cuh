@@ -31,6 +31,7 @@ DEVICE constexpr T greater(T a, T b) {
   return a > b ? a : b;
 }
 DEVICE constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+DEVICE constexpr float two_to(int n) { return n == 0 ? 1 : n > 0 ? 2 * two_to(n - 1) : two_to(n + 1) / 2; }
 
 template <class T>
 DEVICE T& view(void* address) {

@@ -7,8 +7,9 @@ import torch
 
 from monokernel import Engine, Request
 from monokernel.backend import Job
-from monokernel.drafting import CERTAIN, NOMINAL_PRICE, Drafter, Price, empty_successors
+from monokernel.drafting import CERTAIN, NOMINAL_PRICE, Drafter, Price
 from monokernel.request import Sampling
+from monokernel.successors import empty_successors
 
 VOCAB = 5000
 
@@ -38,10 +39,22 @@ def test_the_longest_match_wins_and_then_the_latest(successors):
 
 def test_a_tree_tries_several_successors_at_once(successors):
     for _ in range(3):
-        for second in (2, 3, 4):
-            verdicts(successors, [9], [1, second, 0, 0], price=Price(CERTAIN * 8, 0))
-    for second in (2, 3, 4):
-        assert marks(successors.clone(), [1], [second, 7, 7, 7, 7, 7], price=Price(0, 0))[0] == "d"
+        for second in (2, 3):
+            verdicts(successors, [9], [1, second, 0, 0], price=Price(CERTAIN * 8, 0, 0))
+    for second in (2, 3):
+        assert marks(successors.clone(), [1], [second, 7, 7, 7, 7, 7], price=Price(0, 0, 0))[0] == "d"
+
+
+def test_a_pair_has_its_own_successor_which_outlasts_one_exception(successors):
+    for before, successor in [(5, 50)] * 2 + [(5, 51)] + [(6, 60), (7, 70)] * 3:
+        verdicts(successors, [before, 1], [successor, 0, 0], price=Price(CERTAIN * 8, 0, 0))
+    assert marks(successors.clone(), [5, 1], [50, 0]) == "d."
+    assert marks(successors.clone(), [8, 1], [50, 0]) == ".."
+
+
+def test_drafts_after_a_steps_fourth_token_have_their_own_price(successors):
+    text = list(range(12))
+    assert marks(successors, [99], text, text, Price(0, 0, CERTAIN)) == "ddd." * 3
 
 
 def test_a_prediction_keeps_its_place_among_repeated_lines(successors):
@@ -62,7 +75,7 @@ def test_drafts_that_keep_missing_are_given_up(successors):
 
 def test_nothing_is_drafted_at_a_price_that_no_gain_pays(successors):
     text = list(range(20))
-    assert set(marks(successors, [7], text, text, Price(7 * CERTAIN, 0))) == {"."}
+    assert set(marks(successors, [7], text, text, Price(7 * CERTAIN, 0, 0))) == {"."}
 
 
 @pytest.mark.parametrize("temperature", [0, 1])

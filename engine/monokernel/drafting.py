@@ -8,34 +8,39 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from .backend import Job, Verdict
+from .successors import SIGHTING, Successors
 
-TOKEN_BITS = 24  # In a successor's entry, and in the kernel's other words that hold a token.
 MOST_WIDTH = 8  # Tokens in a step: the tensor core has columns for four, and a step takes it twice.
 CERTAIN = 4096
 LONGEST_MATCH = 8
 ANCHOR_LENGTH = 4  # A match this long says where in the prediction the text is.
-FADE, SIGHTING = 13, 47  # A successor's weight fades to this many sixteenths, and gains this much when seen.
 MOST_LEARNT = 32  # Tokens that one look catches up on.
 LEARNING_SHIFT = 4  # A kind's rate moves a sixteenth of the way to each outcome.
 MISSES_BEFORE_REST, REST_STEPS = 16, 8  # More misses than a changed line of an edit causes.
 
 # Each kind of guess's chance before a request has shown its own. Those of the text and the successors are rounded from
-# SmolLM2's greedy answers to 21 coding prompts, none of them among the suggested ones. A prediction's are assumed.
+# SmolLM2's greedy answers to coding prompts, none of them among the suggested ones. A prediction's are assumed.
 _PERCENT = (
-    *(14, 25, 55, 60, 60, 60, 75, 82),  # A match in the text, by its length,
-    *(27, 43, 58, 70, 70, 80, 80, 90),  # and where the successors agree.
+    *(14, 25, 55, 60, 60, 60, 75, 82),  # A match in the text, by its length;
+    *(24, 35, 58, 65, 65, 70, 75, 85),  # where the token's successors agree;
+    *(45, 46, 70, 75, 75, 80, 80, 90),  # and where the pair's does.
     *(25, 55, 75, 85, 90, 90, 90, 95),  # The same in the prediction.
     *(35, 60, 80, 85, 90, 90, 90, 95),
-    *(6, 15, 35, 62),  # A successor, by its share,
-    *(5, 15, 21, 40),  # against a short match,
-    *(3, 4, 4, 10),  # and against a long one.
+    *(45, 65, 80, 85, 90, 90, 90, 95),
+    *(5, 10, 22, 30),  # A token's successor, by its share;
+    *(5, 14, 15, 25),  # against a short match or the pair's;
+    *(2, 3, 6, 10),  # and against a long match.
+    *(33, 45, 70),  # A pair's successor, by its trust;
+    *(18, 44, 70),  # against a short match;
+    *(12, 30, 40),  # and against a long one.
 )
 PRIOR_RATES = tuple(percent * CERTAIN // 100 for percent in _PERCENT)
+_FIRST_TOKEN_KIND = 6 * LONGEST_MATCH
+_FIRST_PAIR_KIND = _FIRST_TOKEN_KIND + 12
 
 
 class Price(NamedTuple):
@@ -43,13 +48,10 @@ class Price(NamedTuple):
 
     opening: int
     each: int
+    later: int  # In place of `each`, once the step has four tokens.
 
 
-NOMINAL_PRICE = Price(CERTAIN * 15 // 100, CERTAIN * 5 // 100)  # Where none is measured.
-
-
-def empty_successors(vocab: int, device: torch.device) -> Tensor:
-    return torch.zeros(vocab, 4, dtype=torch.int32, device=device)
+NOMINAL_PRICE = Price(CERTAIN * 15 // 100, CERTAIN * 5 // 100, CERTAIN * 5 // 100)  # Where none is measured.
 
 
 def led(tokens: Sequence[int], before: Sequence[int] = ()) -> list[int]:
@@ -71,6 +73,7 @@ class _Guess(NamedTuple):
 
 @dataclass
 class _Draft:
+    pair: tuple[int, int] = (0, 0)  # The token before it, and its own.
     predicted: bool = False
     children: dict[int, "_Draft"] = field(default_factory=dict)
 
@@ -82,7 +85,7 @@ class Drafter:
     """Follows one job's tokens, and says of each whether a step would have had it among its drafts."""
 
     def __init__(self, job: Job, successors: Tensor, price: Price = NOMINAL_PRICE, width: int = MOST_WIDTH) -> None:
-        self._successors: NDArray[np.uint32] = successors.numpy().view(np.uint32)
+        self._successors = Successors(successors)
         self._price, self._width = price, width
         self._length = self._looked = len(job.prompt)
         self._end = self._length + job.max_tokens
@@ -128,7 +131,7 @@ class Drafter:
                 self._rates[guess.kind] += (outcome - self._rates[guess.kind]) >> LEARNING_SHIFT
             self._misses = 0 if any(guess.token == came for guess in self._guesses) else self._misses + 1
         for index in range(max(self._looked, self._length - MOST_LEARNT), self._length):
-            _note_successor(self._successors[self._token(index - 1)], self._token(index))
+            self._successors.note(self._token(index - 2), self._token(index - 1), self._token(index))
         self._looked = self._length
 
     def _token(self, index: int) -> int:
@@ -151,48 +154,40 @@ class Drafter:
 
     def _grow(self, match: _Match, room: int) -> _Draft:
         following = self._source(match.predicted)[LONGEST_MATCH + match.place :][:room].tolist() if match.length else []
-        root = node = _Draft()
-        token, reach, gain, followed, on_match = self._token(self._length - 1), CERTAIN, 0, 0, True
+        root = node = _Draft((self._token(self._length - 2), self._token(self._length - 1)))
+        reach, gain, followed, on_match = CERTAIN, 0, 0, True
         options: list[tuple[int, _Guess, _Draft]] = []
-        for _ in range(room):
+        for nodes in range(1, room + 1):
             matched = following[followed] if on_match and followed < len(following) else None
-            guesses = self._guess(token, matched, min(match.length + followed, LONGEST_MATCH), match.predicted)
+            guesses = self._guess(node.pair, matched, min(match.length + followed, LONGEST_MATCH), match.predicted)
             if node is root:
                 self._guesses = guesses
             options += [(reach * self._rates[guess.kind] // CERTAIN, guess, node) for guess in guesses]
             best = max(range(len(options)), key=lambda index: options[index][0], default=None)
-            if best is None or options[best][0] <= self._price.each:
+            price = self._price.each if nodes < 4 else self._price.later
+            if best is None or options[best][0] <= price:
                 break
             reach, (token, _, on_match), parent = options.pop(best)
-            node = parent.children[token] = _Draft(on_match and match.predicted)
+            node = parent.children[token] = _Draft((parent.pair[1], token), on_match and match.predicted)
             followed += on_match
-            gain += reach - self._price.each
+            gain += reach - price
         return root if gain > self._price.opening else _Draft()
 
-    def _guess(self, token: int, matched: int | None, length: int, predicted: bool) -> list[_Guess]:
-        row = _entries(self._successors[token])
+    def _guess(self, pair: tuple[int, int], matched: int | None, length: int, predicted: bool) -> list[_Guess]:
+        row, (trust, paired) = self._successors.of_token(pair[1]), self._successors.of_pair(*pair)
         total = SIGHTING // 2 + sum(weight for weight, _ in row)
         guesses, rival = [], 0
         if matched is not None:
             agree = any(successor == matched and 4 * weight >= total for weight, successor in row)
-            guesses.append(_Guess(matched, (2 * predicted + agree) * LONGEST_MATCH + length - 1, True))
+            support = 2 if trust and paired == matched else agree
+            guesses.append(_Guess(matched, (3 * predicted + support) * LONGEST_MATCH + length - 1, True))
             rival = 1 + (length > 2)
-        first_kind = 4 * LONGEST_MATCH + 4 * rival
+        if trust and paired != matched:
+            guesses.append(_Guess(paired, _FIRST_PAIR_KIND + 3 * rival + trust - 1, False))
+            rival = max(rival, 1)
+        taken = [guess.token for guess in guesses]
         return guesses + [
-            _Guess(successor, first_kind + 4 * weight // total, False)
-            for weight, successor in row[:3]
-            if weight and successor != matched
+            _Guess(successor, _FIRST_TOKEN_KIND + 4 * rival + 4 * weight // total, False)
+            for weight, successor in row[:2]
+            if weight and successor not in taken
         ]
-
-
-def _entries(row: NDArray[np.uint32]) -> list[tuple[int, int]]:
-    return [divmod(entry, 1 << TOKEN_BITS) for entry in row.tolist()]
-
-
-def _note_successor(row: NDArray[np.uint32], token: int) -> None:
-    entries = [(weight * FADE // 16, successor) for weight, successor in _entries(row)]
-    index = next((index for index, (_, successor) in enumerate(entries) if successor == token), None)
-    entries[-1 if index is None else index] = (SIGHTING + (0 if index is None else entries[index][0]), token)
-    for index in (3, 2, 1):
-        entries[index - 1 : index + 1] = sorted(entries[index - 1 : index + 1], reverse=True)
-    row[:] = [weight << TOKEN_BITS | successor for weight, successor in entries]

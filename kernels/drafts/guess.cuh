@@ -3,8 +3,7 @@
 #include "match.cuh"
 #include "successors.cuh"
 
-constexpr int kOptions = 4;  // The match's, then the three heaviest successors.
-constexpr int kMatchKinds = 4 * kLongestMatch;
+constexpr int kOptions = 4;  // The match's, the pair's successor, then the token's two heaviest.
 
 struct Guess {
   int token = -1;
@@ -17,19 +16,21 @@ struct Habits {
   int shift;   // The place in the prediction, less the text's length, when they last agreed.
   int misses;  // Looks in a row at which every guess was wrong.
   Guess guesses[kOptions];
-  int rates[kMatchKinds + 12];  // Out of kCertain.
+  int rates[kFirstPairKind + 9];  // Out of kCertain.
 };
 
-// A match's kind is its source, whether the successors agree, and its length. A successor's is how strong a match
-// it contradicts, and its share.
-DEVICE Guess guess(const Words<4>& row, const Match& match, int option) {
-  const int matched = match.length ? *match.next : -1;
+// A match's kind is its source, which successors agree, and its length. A successor's is how strong a rival it has,
+// and its share or its trust.
+DEVICE Guess guess(const Words<4>& row, const Paired& paired, const Match& match, int option) {
+  const int matched = match.length ? *match.next : -1, of_pair = paired.trust ? paired.token : -1;
   bool agree = false;
   UNROLL for (u32 entry : row.at) agree |= token_of(entry) == matched && quarters(row, entry) > 0;
-  if (option == 0) return {matched, (2 * match.predicted + agree) * kLongestMatch + greater(match.length - 1, 0)};
-  const u32 entry = option == 1 ? row.at[0] : option == 2 ? row.at[1] : row.at[2];
-  if (!weight_of(entry) || token_of(entry) == matched) return {};
-  return {token_of(entry), kMatchKinds + 4 * ((match.length > 0) + (match.length > 2)) + quarters(row, entry)};
+  const int support = paired.trust && of_pair == matched ? 2 : agree, rival = (match.length > 0) + (match.length > 2);
+  if (option == 0) return {matched, (3 * match.predicted + support) * kLongestMatch + greater(match.length - 1, 0)};
+  if (option == 1) return {of_pair == matched ? -1 : of_pair, kFirstPairKind + 3 * rival + paired.trust - 1};
+  const u32 entry = option == 2 ? row.at[0] : row.at[1];
+  if (!weight_of(entry) || token_of(entry) == matched || token_of(entry) == of_pair) return {};
+  return {token_of(entry), kFirstTokenKind + 4 * greater(rival, paired.trust ? 1 : 0) + quarters(row, entry)};
 }
 
 // The last look's guesses count whether or not they were drafted, so a kind that was given up on can come back.
@@ -45,10 +46,19 @@ DEVICE void score_guesses(Habits& habits, int token) {
 
 // Takes in the tokens chosen since the last look. It is done by the next barrier.
 DEVICE void learn(const Launch& launch, const Sequence& sequence, int length) {
-  const int looked = sequence.habits->looked;
-  if (ptx::thread() == kThreads - 33 && looked < length) score_guesses(*sequence.habits, sequence.text[looked]);
-  if (ptx::thread() != kThreads - 1) return;
-  ROLLED for (int i = greater(looked, length - kMostLearnt); i < length; i++) {
-    note_successor(launch.successors[sequence.text[i - 1]], sequence.text[i]);
+  Successors& successors = *launch.successors;
+  const int* text = sequence.text;
+  const int looked = sequence.habits->looked, first = greater(looked, length - kMostLearnt);
+  if (ptx::thread() == kThreads - 65 && looked < length) score_guesses(*sequence.habits, text[looked]);
+  // The entries must be written in turn, but can come from memory together. The last are the next root's.
+  if (const int i = length - lane(); warp() == kWarps - 4 && i >= first) {
+    ptx::prefetch_line(&successors.of_tokens[text[i - 1]]);
+    ptx::prefetch_line(&Pair(text[i - 2], text[i - 1]).entry(successors));
+  }
+  if (ptx::thread() == kThreads - 33) {
+    ROLLED for (int i = first; i < length; i++) Pair(text[i - 2], text[i - 1]).note(successors, text[i]);
+  }
+  if (ptx::thread() == kThreads - 1) {
+    ROLLED for (int i = first; i < length; i++) note_successor(successors.of_tokens[text[i - 1]], text[i]);
   }
 }

@@ -16,7 +16,7 @@ DEVICE void plant_roots(const Launch& launch) {
     lineup.looks = lineup.next_look = 0;
     shared().rounds = {};
   }
-  if (lane() < kWidth) shared().spreads[warp()][lane()] = {};
+  if (ptx::thread() < kWidth) shared().agenda.spreads[ptx::thread()] = {};
 }
 
 // Tokens that are known already are drafts that can't miss.
@@ -58,7 +58,7 @@ DEVICE void look(const State& state) {
   ROLLED for (int root = 0; root < launch.count; root++) {
     const Sequence& sequence = launch.sequences[root];
     const int length = agreed(lineup.nodes[root].position) + 1;
-    const int share = ceil_div(launch.width - node_count<kWidth>(), launch.count - root);
+    const int share = ceil_div(launch.width - agreed(lineup.count), launch.count - root);
     const int room = lesser(share, sequence.end - length);
     if (length < sequence.known) {
       if (ptx::thread() == 0) add_given(sequence, root, lesser(room, sequence.known - length));
@@ -97,4 +97,5 @@ DEVICE void line_up(State& state) {
     sync_consumers();
   }
   state.position = agreed(lineup.nodes[0].position);
+  if (kWidth > 1) state.nodes = agreed(lineup.count);
 }

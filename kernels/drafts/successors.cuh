@@ -1,7 +1,12 @@
-// What has followed each token in the model's answers: four entries, each a weight above a token, heaviest first.
-// monokernel/drafting.py is the twin of this folder.
+// What has followed each token, and each pair of tokens, in the model's answers. An entry has a token in its low bits.
+// monokernel/successors.py is the twin of this file, and monokernel/drafting.py of the rest of this folder.
 #pragma once
 #include "../words.cuh"
+
+struct Successors {
+  u32 of_pairs[1 << kPairBits];  // By a hash. Above the token: how far it is trusted, then more bits of the hash.
+  Words<4> of_tokens[kVocab];    // Above each token, its weight. The heaviest comes first.
+};
 
 DEVICE u32 weight_of(u32 entry) { return entry >> kTokenBits; }
 DEVICE int token_of(u32 entry) { return entry & ((1u << kTokenBits) - 1); }
@@ -31,3 +36,28 @@ DEVICE int quarters(const Words<4>& row, u32 entry) {
   const u32 share = 4 * weight_of(entry);
   return (share >= total) + (share >= 2 * total) + (share >= 3 * total);
 }
+
+struct Paired {
+  int token;
+  int trust;  // 0 if the pair is not known.
+};
+
+struct Pair {
+  u32 hash;
+
+  DEVICE Pair(u32 before, u32 token)
+      : hash((before * 0x9E3779B1u + token) * 0x85EBCA6Bu >> (32 - kPairBits - kCheckBits)) {}
+  DEVICE u32 check() const { return hash % (1 << kCheckBits); }
+  DEVICE u32& entry(Successors& successors) const { return successors.of_pairs[hash >> kCheckBits]; }
+
+  DEVICE Paired successor(Successors& successors) const {
+    const u32 word = entry(successors);
+    return {token_of(word), weight_of(word) / 4 == check() ? static_cast<int>(weight_of(word) % 4) : 0};
+  }
+  // Another successor costs the kept one some trust, and replaces it when none is left.
+  DEVICE void note(Successors& successors, int token) const {
+    const Paired kept = successor(successors);
+    const int trust = kept.token == token ? lesser(kept.trust + 1, kMostTrust) : kept.trust - 1;
+    entry(successors) = (4 * check() + greater(trust, 1)) << kTokenBits | (trust > 0 ? kept.token : token);
+  }
+};

@@ -1,6 +1,6 @@
 // Weights in the model's own 16 bits. Every weight format has this interface: it lays out one step of a tile, and
-// turns a lane's share of that into tensor-core operands. Lane (g, t) has two of the tile's 16 rows, and eight
-// columns from 8t in each part of 32.
+// turns a lane's share of that into a tensor-core `operand`, or back into 16-bit `weights` in the same order.
+// Lane (g, t) has two of the tile's 16 rows, and eight columns from 8t in each part of 32.
 #pragma once
 #include "../values.cuh"
 
@@ -20,6 +20,8 @@ DEVICE Words<4> operand_order(const Words<4>& w) {
 struct Dense {
   static constexpr int kParts = 1;
   static constexpr int kPieceBytes = 64;  // One row of one step.
+  static constexpr bool kScaled = false;  // See grouped.cuh.
+  static constexpr int kUnitExponent = 0;
   Words<4> halves[2];
 
   static DEVICE constexpr int halves_for(int rows) { return rows > 8 ? 2 : 1; }
@@ -34,6 +36,7 @@ struct Dense {
     }
   }
   DEVICE Words<4> operand(int half, int) const { return halves[half]; }
+  DEVICE Words<4> weights(int half, int) const { return halves[half]; }
 
   // `piece` counts the steps of all rows before this one.
   static DEVICE void store(char* step, int, int lane, int half, const PlainRows& from, u64 piece) {

@@ -1,13 +1,15 @@
 // MXFP4: E2M1 codes, and a power of two for each part's 32 columns, stored as its exponent byte. A code's bits, set at
 // the bottom of a BF16's exponent, make its value times 2^-126.
 //
-// Expanding codes costs nearly as long as reading them, so they are packed for the fewest instructions. In each half
-// of a word, three codes reach their place by one shift, of 0, 3 or 6. The fourth takes the bits that are left.
+// In each half of a word, three codes reach their place by one shift, of 0, 3 or 6. The fourth takes the bits that are
+// left.
 #pragma once
 #include "grouped.cuh"
 
 struct Mxfp4 : Grouped<32, 2> {
   static_assert(Half::kMantissaBits == 7, "only BF16 has the scales' range");
+  static constexpr int kUnitExponent = 126;
+  static constexpr int kPartsPerScale = 1;
   static constexpr u32 kPlace = 0x81C081C0;  // The sign, and three bits of size.
   static constexpr u32 kUndo = 0x7E807E80;   // 2^126
   Words<4> codes;                            // [half][part]
@@ -19,12 +21,21 @@ struct Mxfp4 : Grouped<32, 2> {
     exponents = memory.template read<1>(step + scales_at(rows, lane)).at[0];
   }
   DEVICE Words<4> operand(int half, int part) const {
-    const u32 word = codes.at[2 * half + part], scale = (exponents >> 8 * (2 * half + part) & 0xFF) * 0x00800080;
+    const u32 word = codes.at[2 * half + part];
     Words<4> pairs;
     UNROLL for (int i = 0; i < 3; i++) pairs.at[i] = word << 3 * i & kPlace;
-    pairs.at[3] = (word << 1 & 0x80008000) | (word >> 5 & 0x01000100) | (word >> 4 & 0x00C000C0);
-    UNROLL for (u32& pair : pairs.at) pair = Half::multiply(Half::multiply(pair, kUndo), scale);
+    pairs.at[3] = ptx::mask_and_set(word >> 5, 0x01000100, word << 1 & 0x80008000);
+    pairs.at[3] = ptx::mask_and_set(word >> 4, 0x00C000C0, pairs.at[3]);
     return operand_order(pairs);
+  }
+  DEVICE float scale(int half, int part) const {
+    return ptx::from_bits((exponents >> 8 * (2 * half + part) & 0xFF) << 23);
+  }
+  DEVICE Words<4> weights(int half, int part) const {
+    const u32 both = Half::pack(scale(half, part), scale(half, part));
+    Words<4> pairs = operand(half, part);
+    UNROLL for (u32& pair : pairs.at) pair = Half::multiply(Half::multiply(pair, kUndo), both);
+    return pairs;
   }
 
   static DEVICE void store(char* step, int rows, int lane, int half, const PlainRows& from, u64 piece) {

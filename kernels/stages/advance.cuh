@@ -58,7 +58,7 @@ DEVICE void settle_in_cache(const State& state, const Sequence& sequence, const 
 DEVICE bool advance(State& state, int root, u32 news) {
   const Sequence& sequence = state.launch.sequences[root];
   Node* nodes = shared().lineup.nodes;
-  const bool wide = node_count<kWidth>() > 1;
+  const bool wide = node_count<kWidth>(state) > 1;
   u32 unsettled = wide ? count_predicted(root) : 0;
   if (wide) state.position = agreed(nodes[root].position);
   ROLLED for (int node = root;;) {

@@ -19,17 +19,9 @@ struct Task {
   DEVICE bool has_newest() const { return split == spread.splits - 1; }
 };
 
-// The nodes' tasks are dealt to the blocks in turn.
 template <int Width, class Work>
 DEVICE void for_own_tasks(const Spreads<Width>& spreads, Work work) {
-  const int nodes = node_count<Width>();
-  int index = ptx::block();
-  ROLLED for (int node = 0; node < nodes; node++) {
-    const Spread spread = spreads.agreed_of(node);
-    const int tasks = kUnits * spread.splits;
-    ROLLED for (; index < tasks; index += kBlocks) work(Task(node, spread, index));
-    index -= tasks;
-  }
+  spreads.for_own_tasks([&](int node, const Spread& spread, int index) { work(Task(node, spread, index)); });
 }
 
 // Starts this block's first keys and values on their way to L2, a stage before they are needed.
@@ -76,7 +68,7 @@ DEVICE void publish_head(const State& state, const Task& task, float score, floa
     const u32 word = pair_word(sums[2 * half] * scale, sums[2 * half + 1] * scale);
     if (HeadVector::active()) publish(to.mixed + (head * kHeadDim + HeadVector::channel(half)) / 2, word, tag);
   }
-  if (lane() == 0) publish(to.log_mass + head, ptx::bits(most + ptx::log2(mass)), tag);
+  if (lane() < kWarps) publish(to.log_mass[lane()] + head, ptx::bits(most + ptx::log2(mass)), tag);
 }
 
 // Other blocks are caching these only now, so a draft's task works them out too. The last warps are the least busy.
@@ -153,8 +145,5 @@ DEVICE void attend_split(State& state, const Task& task, int layer) {
 template <int Width>
 DEVICE void attend(State& state, const Spreads<Width>& spreads, int layer) {
   for_own_tasks(spreads, [&](const Task& task) { attend_split<Width>(state, task, layer); });
-  const int nodes = node_count<Width>();
-  ROLLED for (int node = 0; node < nodes; node++) {
-    if (const Spread spread = spreads.agreed_of(node); spread.wide()) merge_wide(state, node, spread);
-  }
+  spreads.for_wide_nodes([&](int node, const Spread& spread) { merge_wide(state, node, spread); });
 }

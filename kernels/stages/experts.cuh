@@ -28,7 +28,7 @@ DEVICE void project_experts_gate_up(State& state, const LayerVectors& vectors) {
   // The router's input is still there. But in FP16 each warp has scaled its own steps, and the experts' may differ.
   Gathered input = {Plain{}.settle()};
   if constexpr (Half::kNarrowRange) {
-    input = {gather_normed<GateUp, Width>(state, kAfterAttention, state.tags, vectors.mlp_norm).settle()};
+    input = {gather_normed<GateUp, Width>(state, {kAfterAttention, state.tags}, vectors.mlp_norm).settle()};
   }
   const int count = woken_count<Width>();
   ROLLED for (int turn = 0; turn < count; turn++) {
@@ -47,12 +47,16 @@ template <int Width>
 DEVICE void project_experts_down(State& state, const LayerVectors& vectors) {
   const int count = woken_count<Width>();
   await_announcements(state);
-  if constexpr (Width == 1) gather_activations<1>(state, 0, [](int slot) { return slot; });
+  if constexpr (Width == 1) gather_activations(state);
   ROLLED for (int turn = 0; turn < count; turn++) {
     const int expert = routes().woken[turn];
     const auto slot_of = [&](int node) { return routes().slots[node][expert]; };
+    ActivationWindows<Width> windows;
     project<Down, Width>(
-        state, [&](int step) { return Width == 1 ? Plain{} : gather_activations<Width>(state, step, slot_of); },
+        state,
+        [&](int step) {
+          return Width == 1 ? Plain{} : windows.gather(state, step, slot_of(windows.own_node(state) % Width));
+        },
         [&](int node, int index, const float* sums) {
           float& value = shared().residual[node][index];
           if (const int slot = slot_of(node); slot >= 0) {

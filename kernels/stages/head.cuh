@@ -1,6 +1,6 @@
 // The LM head. Each block keeps the logits of its own rows; they are never gathered in one place.
 #pragma once
-#include "gather.cuh"
+#include "normed.cuh"
 #include "product.cuh"
 
 // News that any block may have, and that all learn with the chosen token.
@@ -27,7 +27,7 @@ DEVICE u32 project_head(State& state) {
   const Launch& launch = state.launch;
   u32 news = 0;
   project<Head, Width>(
-      state, [&](int) { return gather_normed<Head, Width>(state, kAfterMlp, state.tags, launch.final_norm); },
+      state, [&](int) { return gather_normed<Head, Width>(state, {kAfterMlp, state.tags}, launch.final_norm); },
       [&](int node, int index, const float* sums) {
         const int id = first_id() + index;
         const float logit = sums[0] * inverse_rms(node);

@@ -8,8 +8,8 @@ DEVICE void project_qkv(State& state, const LayerVectors& vectors, bool first_la
   project<Qkv, Width>(
       state,
       [&](int) {
-        const u32 tags = flipped<Width>(state.tags);  // The layer before's.
-        return gather_normed<Qkv, Width>(state, kAfterMlp, tags, vectors.attention_norm, !first_layer);
+        const u32 tags = flipped_tags<Width>(state);  // The layer before's.
+        return gather_normed<Qkv, Width>(state, {kAfterMlp, tags, !first_layer}, vectors.attention_norm);
       },
       [&](int node, int index, const float* sums) {
         publish(desk(state, node).qkv + Qkv::first(ptx::block()) + index, ptx::bits(sums[0] * inverse_rms(node)),
@@ -19,8 +19,9 @@ DEVICE void project_qkv(State& state, const LayerVectors& vectors, bool first_la
 
 template <int Width>
 DEVICE void project_out(State& state, const LayerVectors& vectors, const Spreads<Width>& spreads) {
+  const int most_splits = spreads.most_narrow_splits();
   project<Out, Width>(
-      state, [&](int) { return gather_attention(state, spreads); },
+      state, [&](int) { return gather_attention(state, spreads, most_splits); },
       [&](int node, int index, const float* sums) {
         add_to_residual(state, node, index, with_bias<kOutBias>(sums[0], vectors.out_bias, index), kAfterAttention);
       });
@@ -30,7 +31,7 @@ template <int Width>
 DEVICE void run_layer(State& state, int layer) {
   const LayerVectors& vectors = state.launch.vectors[layer];
   const Spreads<Width> spreads(state, layer);
-  state.tags = flipped<Width>(state.tags);
+  state.tags = flipped_tags<Width>(state);
   prefetch_cache(state, spreads, layer);
   project_qkv<Width>(state, vectors, layer == 0);
   state.trace.end_stage(state.launch);
@@ -39,6 +40,7 @@ DEVICE void run_layer(State& state, int layer) {
   state.trace.end_stage(state.launch);
   project_out(state, vectors, spreads);
   announce(state);
+  if (Width > 1 && layer + 1 < kLayers) plan_attention(state, layer + 1);
   state.trace.end_stage(state.launch);
   if constexpr (kRouted) {
     route<Width>(state, layer);

@@ -4,7 +4,7 @@
 
 template <int Width>
 DEVICE void embed(const State& state) {
-  const int items = node_count<Width>() * Out::kMostRows;
+  const int items = node_count<Width>(state) * Out::kMostRows;
   ROLLED for (int i = ptx::thread(); i < items; i += kThreads) {
     const int node = Width == 1 ? 0 : i / Out::kMostRows, index = i - node * Out::kMostRows;
     const u16* row = state.launch.embedding + static_cast<u64>(node_at<Width>(state, node).token) * kHidden;

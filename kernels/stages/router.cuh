@@ -2,6 +2,7 @@
 #pragma once
 #include "../routes.cuh"
 #include "ballot.cuh"
+#include "normed.cuh"
 #include "product.cuh"
 
 template <int Width>
@@ -9,7 +10,7 @@ DEVICE void score_experts(State& state, const LayerVectors& vectors) {
   const int first = Router::first(ptx::block());
   if (kRouterBias && ptx::thread() == 0) ptx::prefetch_line(vectors.router_bias + first);
   project<Router, Width>(
-      state, [&](int) { return gather_normed<Router, Width>(state, kAfterAttention, state.tags, vectors.mlp_norm); },
+      state, [&](int) { return gather_normed<Router, Width>(state, {kAfterAttention, state.tags}, vectors.mlp_norm); },
       [&](int node, int index, const float* sums) {
         const float score = sums[0] * inverse_rms(node) + (kRouterBias ? widen(vectors.router_bias[first + index]) : 0);
         publish(desk(state, node).scores + first + index, ptx::bits(score), tag_of(state.tags, node));
@@ -63,8 +64,8 @@ DEVICE void choose_experts(State& state, int layer, int node) {
 
 // One warp's work. It lets the feeder go.
 template <int Width>
-DEVICE void wake_experts() {
-  const int nodes = node_count<Width>();
+DEVICE void wake_experts(const State& state) {
+  const int nodes = node_count<Width>(state);
   int count = 0;
   UNROLL for (int i = 0; i < kExpertsPerLane; i++) {
     u32 chosen = 0;
@@ -84,8 +85,8 @@ template <int Width>
 DEVICE void route(State& state, int layer) {
   static_assert(kWidth <= kWarps, "a warp takes a node");
   score_experts<Width>(state, state.launch.vectors[layer]);
-  if (state.warp < node_count<Width>()) choose_experts(state, layer, state.warp);
+  if (state.warp < node_count<Width>(state)) choose_experts(state, layer, state.warp);
   if (Width > 1) sync_consumers();
-  if (state.warp == 0) wake_experts<Width>();
+  if (state.warp == 0) wake_experts<Width>(state);
   sync_consumers();
 }

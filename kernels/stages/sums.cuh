@@ -12,13 +12,23 @@ constexpr int kGroups = ceil_div(Width, 4);
 
 template <class M>
 struct Operands {
+  static constexpr int kRegisters = 4 * M::kParts * M::kHalves + 2 * M::Format::kScaled;
+  typename M::Format packed;
   Words<4> at[M::kParts][M::kHalves];
 
-  DEVICE void load(const RingReader& ring, u32 offset, int height) {
-    typename M::Format packed;
-    packed.template load<M::kHalves>(ring, offset, height, lane());
+  DEVICE void load(const State& state, u32 offset, int height) {
+    packed.template load<M::kHalves>(state.ring, offset, height, state.lane);
+  }
+  DEVICE void expand() {
     UNROLL for (int part = 0; part < M::kParts; part++) {
       UNROLL for (int half = 0; half < M::kHalves; half++) at[part][half] = packed.operand(half, part);
+    }
+  }
+  // Left to itself, the compiler puts this off until the operands are needed.
+  DEVICE void expand_now() {
+    expand();
+    UNROLL for (auto& part : at) {
+      UNROLL for (int i = 0; i < 4 * M::kHalves; i++) part[i / 4].at[i % 4] = ptx::opaque(part[i / 4].at[i % 4]);
     }
   }
 };
@@ -38,8 +48,8 @@ struct Share {
   // Nodes that the step lacks read as other data; their sums are dropped.
   template <int Width>
   DEVICE void load_inputs(const State& state, int first, int group) {
-    const u16* mine = input_of<Width>(4 * group + lane() / 8) + (first + state.warp) * M::kStepColumns +
-                      lane() % 4 * 8 + lane() / 4 % 2 * 4;
+    const u16* mine = input_of<Width>(4 * group + state.lane / 8) + (first + state.warp) * M::kStepColumns +
+                      state.lane % 4 * 8 + state.lane / 4 % 2 * 4;
     UNROLL for (int i = 0; i < kCount; i++) {
       UNROLL for (int part = 0; part < M::kParts; part++) {
         const u16* from = mine + i * kWarps * M::kStepColumns + part * kPartColumns;
@@ -57,11 +67,11 @@ DEVICE float* partial_sums(const State& state, int w, int node) {
   return Width == 1 ? shared().partial[state.partial_set][w] : shared().wide_partial[state.partial_set][w][node];
 }
 
-// Of one group of nodes.
-template <class M>
+// A lane's rows, for one group of nodes, over the steps so far.
+template <class M, bool Scaled = M::Format::kScaled>
 struct TileSums {
   Floats<4> sums[M::kHalves][2] = {};  // Two chains, to overlap the instruction's latency.
-  static_assert(kRoundSteps<M> / kWarps * M::kParts % 2 == 0, "a step's chain must not depend on the rounds");
+  static_assert(kDepth % 2 == 0, "a step's chain must not depend on the rounds");
 
   DEVICE void add(int index, const Operands<M>& operands, const Words<2> (&inputs)[M::kParts]) {
     UNROLL for (int part = 0; part < M::kParts; part++) {
@@ -70,26 +80,56 @@ struct TileSums {
       }
     }
   }
-  template <int Width>
-  DEVICE void keep(const State& state, int top, int group, const Factors& factors) const {
-    const auto total = [&](int i) {
-      return (sums[i][0].at[0] + sums[i][0].at[3]) + (sums[i][1].at[0] + sums[i][1].at[3]);
-    };
-    float* to = partial_sums<Width>(state, warp(), 4 * group + lane() % 4) + top;
-    if constexpr (Width == 1) {  // Four lanes hold each sum, so neighbours store one of their two rows each.
-      to[M::Format::row(lane(), lane() % 2)] = (lane() % 2 ? total(M::kHalves - 1) : total(0)) * factors.at[0];
-    } else {
-      UNROLL for (int i = 0; i < M::kHalves; i++) to[M::Format::row(lane(), i)] = total(i) * factors.at[group];
-    }
+  DEVICE float total(int half) const {
+    return (sums[half][0].at[0] + sums[half][0].at[3]) + (sums[half][1].at[0] + sums[half][1].at[3]);
   }
 };
+
+// See formats/grouped.cuh. A zero point is taken off once, times the sum of the inputs.
+template <class M>
+struct TileSums<M, true> {
+  using Format = typename M::Format;
+  float sums[2] = {};
+
+  DEVICE void add(int, const Operands<M>& operands, const Words<2> (&inputs)[M::kParts]) {
+    UNROLL for (int first = 0; first < M::kParts; first += Format::kPartsPerScale) {
+      Floats<4> dots[2] = {}, bare = {};
+      UNROLL for (int part = first; part < first + Format::kPartsPerScale; part++) {
+        if constexpr (Format::kHasZeros) {
+          Half::mma(bare, {Format::kUnits, Format::kUnits, Format::kUnits, Format::kUnits}, inputs[part]);
+        }
+        UNROLL for (int half = 0; half < 2; half++) Half::mma(dots[half], operands.at[part][half], inputs[part]);
+      }
+      UNROLL for (int half = 0; half < 2; half++) {
+        float dot = fmaf(dots[half].at[3], Format::kLowerWorth, dots[half].at[0]);
+        if constexpr (Format::kHasZeros) dot = fmaf(operands.packed.minus_zero(half), bare.at[0] + bare.at[3], dot);
+        sums[half] = fmaf(operands.packed.scale(half, first), dot, sums[half]);
+      }
+    }
+  }
+  DEVICE float total(int half) const { return sums[half]; }
+};
+
+// Leaves a tile's sums for finish_batch. Its first row is `top` within the batch.
+template <int Width, class M>
+DEVICE void keep(const State& state, const TileSums<M>& sums, int top, int group, const Factors& factors) {
+  constexpr float kUnit = two_to(M::Format::kUnitExponent - kInputExponent);
+  const float factor = factors.at[group] * kUnit;
+  float* to = partial_sums<Width>(state, state.warp, 4 * group + state.lane % 4) + top;
+  if constexpr (Width == 1) {  // Four lanes hold each sum, so neighbours store one of their two rows each.
+    const int half = state.lane % 2;
+    to[M::Format::row(state.lane, half)] = (half ? sums.total(M::kHalves - 1) : sums.total(0)) * factor;
+  } else {
+    UNROLL for (int i = 0; i < M::kHalves; i++) to[M::Format::row(state.lane, i)] = sums.total(i) * factor;
+  }
+}
 
 // Calls emit(node, index within the block's rows, sums) for each run of a batch.
 template <class M, int Width, class Emit>
 DEVICE void finish_batch(State& state, int first, int rows, Emit emit) {
   constexpr u32 kRuns = lesser(kRowsPerBatch<Width>, M::kMostRows) / M::kRun;
   static_assert(kRowsPerBatch<Width> % kTileRows == 0 && kBatchRows <= kThreads, "a thread finishes a run");
-  const int nodes = node_count<Width>();
+  const int nodes = node_count<Width>(state);
   sync_consumers();
   ROLLED for (int turn = 0; turn < ceil_div(Width * kRuns, kThreads); turn++) {
     const u32 item = turn * kThreads + ptx::thread();

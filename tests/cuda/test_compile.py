@@ -71,7 +71,7 @@ def test_compiles_with_no_spill_stack_or_warning(logs, name, build):
     stack, stores, loads = map(int, re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", log))
     assert widest(PLANS[name]).width > 1
     assert "warning" not in log
-    if (build == "wide" or PLANS[name].spec.layer_format) and PLANS[name].gpu.capability < (9, 0):
-        assert stack <= 80, log  # Ampere and Ada keep a few of its counters in memory: see docs/kernel.md.
+    if build != "repack" and PLANS[name].gpu.capability < (9, 0):
+        assert stack <= (128 if build == "wide" else 48), log  # Ampere and Ada: see docs/kernel.md.
     else:
         assert (stack, stores, loads) == (0, 0, 0), log

@@ -197,10 +197,10 @@ def test_the_real_model_writes_the_same_with_drafts_and_neighbours(real_engine, 
 def test_prices_are_measured_up_to_the_end_of_the_context(rig):
     prices = measure_prices(rig.backend.wide, rig.backend.cache.claim([0], False)[0].zero_(), SPEC.vocab)
     assert prices.positions == (52,)
-    assert min(prices.each) > 0
+    assert min(prices.at(52, 1)[1:]) > 0
 
 
 def test_a_price_follows_the_position_and_a_batch_pays_only_for_each_draft():
-    prices = Prices((100, 300), (0.4, 0.8), (0.1, 0.2))
-    assert prices.at(200, 1) == (3072, 768)
-    assert prices.at(0, 4) == (0, round(5120 * 0.4 / 1.7))
+    prices = Prices((100, 300), ((0.4, 0.1, 0.2), (0.8, 0.2, 0.4)))
+    assert prices.at(200, 1) == (3072, 768, 1536)
+    assert prices.at(0, 4) == (0, round(5120 * 0.4 / 1.7), round(5120 * 0.8 / 1.7))

@@ -24,12 +24,12 @@ CASES = {
     "int4 in windows": (
         quantise(RandomWeights(make_spec(64, 1664, 1, 1, 128, 131, (0,))), "int4"),
         {"sms": 2},
-        {"window_columns": 1536},
+        {"window_columns": 1024},
     ),
     "fp8 experts in fp16, in windows": (
-        quantise(RandomWeights(routed_spec(5, 2, 570, dtype="float16", **GPT_OSS | {"windows": (0,)})), "fp8"),
+        quantise(RandomWeights(routed_spec(5, 2, 1082, dtype="float16", **GPT_OSS | {"windows": (0,)})), "fp8"),
         {"sms": 2},
-        {"window_columns": 512, "quantised_depth": 1, "hinted": True},
+        {"quantised_depth": 1, "hinted": True},
     ),
     "four nodes at most": (RandomWeights(make_spec(windows=(0,))), {"shared_bytes": 64_000}, {}),
 }

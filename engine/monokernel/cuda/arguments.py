@@ -8,7 +8,7 @@ from ..footprint import UNPACKED_EXPERTS
 
 MOST_EOS = 8  # The host tests for any more.
 IN_PROMPT = 1 << 30
-FAULT_HAND_OFF, FAULT_WEIGHTS = 1, 2
+FAULT_HAND_OFF, FAULT_WEIGHTS, FAULT_SHARED_MEMORY = 1, 2, 3
 REPACK_THREADS, REPACK_SHARES = 256, 16
 
 
@@ -32,7 +32,7 @@ class Launch(ctypes.Structure):
         *((name, c_void_p) for name in ("streams", "vectors", "final_norm", "embedding", "rope", "windows", "mail")),
         *((name, c_void_p) for name in ("node_logits", "successors", "routed", "trace", "stop", "fault")),
         ("budget_ns", c_uint64),
-        *((name, c_int) for name in ("context", "width", "opening_price", "draft_price", "count")),
+        *((name, c_int) for name in ("context", "width", "opening_price", "draft_price", "later_price", "count")),
         ("sequences", Sequence * MOST_WIDTH),
     )
 

@@ -5,9 +5,10 @@ import time
 import torch
 from torch import Tensor
 
-from ..drafting import NOMINAL_PRICE, Price, empty_successors
+from ..drafting import NOMINAL_PRICE, Price
 from ..errors import DeviceLostError
-from .arguments import FAULT_WEIGHTS, Launch
+from ..successors import empty_successors
+from .arguments import FAULT_HAND_OFF, FAULT_SHARED_MEMORY, FAULT_WEIGHTS, Launch
 from .packing import PackedModel
 from .plan import Plan
 from .profile import Profile, stages_of
@@ -19,6 +20,11 @@ from .source import decode_program
 POLL_SECONDS = 1e-4
 # A display driver kills kernels after about two seconds, and the screen is still while one runs.
 _BUDGET_NS, _BUDGET_WITH_WATCHDOG_NS = 1_000_000_000, 100_000_000
+_FAULTS = {
+    FAULT_HAND_OFF: "waited too long for a hand-off",
+    FAULT_WEIGHTS: "waited too long for its weights",
+    FAULT_SHARED_MEMORY: "found its shared memory at an unexpected address; use --backend pytorch",
+}
 
 
 class Decoder:
@@ -63,6 +69,7 @@ class Decoder:
             width=width or self.width,
             opening_price=price.opening,
             draft_price=price.each,
+            later_price=price.later,
             count=len(sequences),
         )
         for index, sequence in enumerate(sequences):
@@ -118,5 +125,4 @@ class Decoder:
             block, fault = divmod(int(self._flags[1]), 1 << 32)
             if not fault:
                 raise
-            missing = "its weights" if fault == FAULT_WEIGHTS else "a hand-off"
-            raise DeviceLostError(f"the kernel gave up: block {block} waited too long for {missing}") from error
+            raise DeviceLostError(f"the kernel gave up: block {block} {_FAULTS[fault]}") from error

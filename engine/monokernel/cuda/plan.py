@@ -7,9 +7,10 @@ from functools import cached_property
 from math import ceil
 from typing import Any
 
-from ..drafting import MOST_WIDTH, TOKEN_BITS
+from ..drafting import MOST_WIDTH
 from ..errors import BackendError
 from ..spec import GROUP, GROUP_BYTES, Format, ModelSpec
+from ..successors import TOKEN_BITS
 from .probe import Gpu
 from .profile import stages_of
 from .tuning import Tuning, tuning_for
@@ -31,24 +32,8 @@ class Plan:
     width: int = 1  # The most tokens in a step. It changes neither the streams nor any bit of the logits.
 
     def __post_init__(self) -> None:
-        spec = self.spec
-        if spec.head_dim % _PART_COLUMNS or spec.head_dim > 128:
-            raise BackendError(
-                f"the kernel runs heads of 32, 64, 96 or 128 channels; this model's have {spec.head_dim}"
-            )
-        if spec.experts and spec.experts.dense_layers:
-            raise BackendError("the kernel needs experts in every layer or in none; this model has some plain MLPs")
-        if self.experts > _MOST_EXPERTS or self.active > _MOST_ACTIVE:
-            raise BackendError(
-                f"the kernel chooses up to {_MOST_ACTIVE} of {_MOST_EXPERTS} experts; "
-                f"this model chooses {self.active} of {self.experts}"
-            )
-        if spec.layer_format and spec.q_dim % GROUP:
-            raise BackendError(
-                f"with quantised weights the kernel needs heads that total a multiple of {GROUP} channels"
-            )
-        if spec.vocab >= (1 << TOKEN_BITS) - 1:
-            raise BackendError(f"the kernel runs vocabularies of under 2**{TOKEN_BITS} tokens, not {spec.vocab:,}")
+        if reason := obstacle(self.spec):
+            raise BackendError(reason)
         if self.slots * self.slot_bytes < _LEAST_RING_BYTES:
             raise BackendError(
                 f"this model needs {self._workspace_bytes + _LEAST_RING_BYTES:,} bytes of shared memory a block; "
@@ -57,7 +42,7 @@ class Plan:
 
     @cached_property
     def tuning(self) -> Tuning:
-        return replace(tuning_for(self.spec), **self.changes)
+        return replace(tuning_for(self.spec, self.gpu.capability), **self.changes)
 
     @property
     def dtype(self) -> str:
@@ -150,7 +135,7 @@ class Plan:
     @property
     def mail_bytes(self) -> int:
         spec, narrow = self.spec, self.narrow_splits
-        split = _round_up(2 * spec.q_dim + 4 * spec.heads, 128)
+        split = _round_up(2 * spec.q_dim + 4 * self.tuning.warps * _round_up(spec.heads, 32), 128)
         vectors = 4 * (2 * self.hidden + spec.qkv_dim) + 2 * self.active * self.intermediate + 4 * self.router_rows
         ballots = 16 * self.blocks * (1 + self.tuning.warps)
         desk = vectors + split * (narrow * (narrow + 1) // 2 + self.wide_splits) + 640
@@ -204,9 +189,28 @@ class Plan:
         attention += 4 * width * spec.head_dim
         head = 2 * self.hidden + 4 * ceil(spec.vocab / self.blocks)
         sums = 8 * warps * max(tuning.batch_rows, width * (tuning.wide_batch_rows + 8))
-        nodes = width * (4 * ceil(self.hidden / self.blocks) + 20 * warps + 28)
+        nodes = width * (4 * ceil(self.hidden / self.blocks) + 4 * warps + 48)
         routes = width * (6 * self.active + _round_up(self.experts, 32)) + 32 if spec.experts else 0
         return _round_up(max(product, attention, head) + sums + nodes + routes + 20 * warps + 640, 128)
+
+
+def obstacle(spec: ModelSpec) -> str | None:
+    """Why the kernel can't run this model on any card."""
+    experts = spec.experts
+    if spec.head_dim % _PART_COLUMNS or spec.head_dim > 128:
+        return f"the kernel runs heads of 32, 64, 96 or 128 channels; this model's have {spec.head_dim}"
+    if experts and experts.dense_layers:
+        return "the kernel needs experts in every layer or in none; this model has some plain MLPs"
+    if experts and (experts.count > _MOST_EXPERTS or experts.active > _MOST_ACTIVE):
+        return (
+            f"the kernel chooses up to {_MOST_ACTIVE} of {_MOST_EXPERTS} experts; "
+            f"this model chooses {experts.active} of {experts.count}"
+        )
+    if spec.layer_format and spec.q_dim % GROUP:
+        return f"with quantised weights the kernel needs heads that total a multiple of {GROUP} channels"
+    if spec.vocab >= (1 << TOKEN_BITS) - 1:
+        return f"the kernel runs vocabularies of under 2**{TOKEN_BITS} tokens, not {spec.vocab:,}"
+    return None
 
 
 def widest(plan: Plan) -> Plan:

@@ -17,21 +17,22 @@ _POSITIONS = (256, 1024, 2000, 2200, 8192, 32_768, 131_072)  # Attention changes
 _STEPS = 6
 # A token that is not drafted now comes with a later step, which gives more than one: so it saves less than a step.
 _TOKENS_PER_STEP = 1.25
+_NOMINAL = tuple(price / CERTAIN / _TOKENS_PER_STEP for price in NOMINAL_PRICE)
 
 
 @dataclass(frozen=True)
 class Prices:
-    """By position, in steps of one token: the extra time of having several nodes at all, and of each added one."""
+    """By position, what a Price pays for, in steps of one token."""
 
     positions: tuple[int, ...] = (0,)
-    opening: tuple[float, ...] = (NOMINAL_PRICE.opening / CERTAIN / _TOKENS_PER_STEP,)
-    each: tuple[float, ...] = (NOMINAL_PRICE.each / CERTAIN / _TOKENS_PER_STEP,)
+    costs: tuple[tuple[float, ...], ...] = (_NOMINAL,)
 
     def at(self, position: int, sequences: int) -> Price:
-        opening, each = (float(np.interp(position, self.positions, costs)) for costs in (self.opening, self.each))
+        opening, each, later = (float(np.interp(position, self.positions, cost)) for cost in np.transpose(self.costs))
         if sequences > 1:  # The step has several nodes anyway, and a draft delays every sequence.
-            opening, each = 0, each * sequences / (1 + opening + each * (sequences - 1))
-        return Price(*(round(cost * _TOKENS_PER_STEP * CERTAIN) for cost in (opening, each)))
+            share = sequences / (1 + opening + each * min(sequences - 1, 3) + later * max(sequences - 4, 0))
+            opening, each, later = 0, each * share, later * share
+        return Price(*(round(cost * _TOKENS_PER_STEP * CERTAIN) for cost in (opening, each, later)))
 
 
 def _step_seconds(decoder: Decoder, cache: Tensor, vocab: int, position: int, nodes: int) -> float:
@@ -49,9 +50,9 @@ def measure_prices(decoder: Decoder, cache: Tensor, vocab: int) -> Prices:
     last = cache.shape[-2] - _STEPS * decoder.width
     if last < 0:
         return Prices()
-    positions, opening, each = sorted({min(position, last) for position in _POSITIONS}), [], []
+    positions, costs = sorted({min(position, last) for position in _POSITIONS}), []
     for position in positions:
-        one, two, all_ = (_step_seconds(decoder, cache, vocab, position, nodes) for nodes in (1, 2, decoder.width))
-        each.append(max(0.01, (all_ - two) / (decoder.width - 2) / one))
-        opening.append(max(0.0, two / one - 1 - each[-1]))
-    return Prices(tuple(positions), tuple(opening), tuple(each))
+        one, two, four, all_ = (_step_seconds(decoder, cache, vocab, position, n) for n in (1, 2, 4, decoder.width))
+        each = max(0.01, (four - two) / 2 / one)
+        costs.append((max(0.0, two / one - 1 - each), each, max(each, (all_ - four) / 4 / one)))
+    return Prices(tuple(positions), tuple(costs))

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..backend import Verdict
-from ..drafting import MOST_WIDTH, TOKEN_BITS
+from ..drafting import MOST_WIDTH
+from ..successors import TOKEN_BITS
 
 NO_TOKEN = (1 << TOKEN_BITS) - 1  # In place of the token + 1, where the logits were not finite.
 TICK_NS = 16

@@ -4,8 +4,9 @@ import ctypes
 import hashlib
 from dataclasses import asdict, dataclass
 from functools import cache
+from types import ModuleType
 
-from .. import drafting
+from .. import drafting, successors
 from ..footprint import UNPACKED_EXPERTS
 from ..paths import KERNELS
 from ..spec import CLAMPED_GATE_SLOPE
@@ -63,13 +64,15 @@ def decode_program(plan: Plan) -> Program:
         "trace_marks": plan.trace_marks,
         "width": plan.width,
         "input_columns": plan.input_columns,
-        **{name.lower(): value for name, value in vars(drafting).items() if name.isupper() and type(value) is int},
+        **_numbers(drafting),
+        **_numbers(successors),
         "no_token": records.NO_TOKEN,
         "tick_ns": records.TICK_NS,
         "most_eos": arguments.MOST_EOS,
         "in_prompt": arguments.IN_PROMPT,
         "fault_hand_off": arguments.FAULT_HAND_OFF,
         "fault_weights": arguments.FAULT_WEIGHTS,
+        "fault_shared_memory": arguments.FAULT_SHARED_MEMORY,
     }
     source = _render("decode", constants, _types(plan), arguments.Launch, arguments.Habits)
     level = plan.tuning.register_level if plan.width == 1 else plan.tuning.wide_register_level
@@ -88,19 +91,27 @@ def repack_program(plan: Plan) -> Program:
     return Program("repack", source, plan.blocks * arguments.REPACK_SHARES, arguments.REPACK_THREADS)
 
 
+def _numbers(module: ModuleType) -> dict[str, int]:
+    return {
+        name.lower().lstrip("_"): value for name, value in vars(module).items() if name.isupper() and type(value) is int
+    }
+
+
 def _layout(plan: Plan) -> dict[str, float]:
     shape = {
         name: getattr(plan.spec, name) for name in ("layers", "heads", "kv_heads", "head_dim", "vocab", "mlp_bias")
     }
     padded = {"hidden": plan.hidden, "intermediate": plan.intermediate}
+    older, holds = plan.gpu.capability < (9, 0), plan.width > 1 and plan.tuning.wide_holds_addresses
     return {
         **shape,
         **padded,
         "routed": plan.spec.experts is not None,
         "experts": plan.experts,
         "blocks": plan.blocks,
+        "holds_addresses": holds,
         # Older cards keep less in uniform registers, and a wide build has two copies of every stage to keep things for.
-        "short_of_registers": plan.gpu.capability < (9, 0) or plan.width > 1,
+        "short_of_registers": older or (plan.width > 1 and not holds),
         "stream_alignment": STREAM_ALIGNMENT,
     }
 

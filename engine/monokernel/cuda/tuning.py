@@ -14,6 +14,7 @@ class Tuning:
     # How freely ptxas spends registers on overlap, from 0 to 10; None is its own 5. Lower where that ends in spills.
     register_level: int | None = None
     wide_register_level: int | None = 2
+    wide_holds_addresses: bool = False  # Let it keep what it derives from a thread's place in registers throughout.
 
     # Prompts. Both change their rounding, so neither may depend on speculation or batching.
     fed_tokens: int = 4  # The kernel takes this many itself, faster than a prefill would start.
@@ -23,7 +24,7 @@ class Tuning:
     slot_bytes: int = 16384
     in_flight_kb: int = 32  # Copies under way at once. More would queue in front of the hand-offs.
     ahead: int = 0  # Slots' worth of weights to prefetch into L2 while the ring is full.
-    portable_ahead: int = 0  # The same without bulk copies. Off until it is measured: small cards have a small L2.
+    portable_ahead: int = 0  # The same without bulk copies. It gained nothing, and small cards have a small L2.
     prefetch_bytes: int = 64  # That one of those prefetches is taken to bring.
     pace_cycles: int = 1200  # Between prefetches: about what an H100 takes to give every SM a whole slot.
 
@@ -35,7 +36,7 @@ class Tuning:
 
     # Products in steps of several tokens.
     wide_batch_rows: int = 48
-    wide_resident_registers: int = 48
+    wide_resident_registers: int = 56
     wide_letters: int = 8  # Loads of 16 bytes that a lane waits for at once.
     window_columns: int = 2048  # Of each token's activations, that shared memory holds at a time.
 
@@ -51,26 +52,34 @@ class Tuning:
     most_polls: int = 1 << 24  # Before a wait gives up: some seconds.
 
 
-def tuning_for(spec: ModelSpec) -> Tuning:
+def tuning_for(spec: ModelSpec, capability: tuple[int, int]) -> Tuning:
+    tuning = _by_size(spec)
+    if spec.experts.format if spec.experts else spec.layer_format:
+        tuning = replace(tuning, window_columns=1024)  # Quantised weights leave fewer registers for the next window.
+    if capability < (9, 0):  # So do Ampere and Ada, which keep less in uniform registers.
+        wide = replace(tuning, window_columns=1024, wide_resident_registers=32, wide_letters=4)
+        tuning = replace(wide, wide_holds_addresses=False)
     if spec.experts:
         # Prefill asks the GPU which experts are woken, so it can't be one graph, and it is slow to start.
-        return replace(_by_size(spec), whole_graph_tokens=0, fed_tokens=16, in_flight_kb=64)
-    return _by_size(spec)
+        return replace(tuning, whole_graph_tokens=0, fed_tokens=16, in_flight_kb=64)
+    return tuning
 
 
 def _by_size(spec: ModelSpec) -> Tuning:
     """A small model waits only on hand-offs. A large one must also keep memory busy through them."""
     if spec.parameters_per_layer < 8_000_000:
-        return Tuning(fed_tokens=32)
+        return Tuning(fed_tokens=32, wide_resident_registers=72, wide_holds_addresses=spec.head_dim <= 64)
     # A graph can't be cancelled. A larger model's would last too long, and its layers outlast the host's work anyway.
     graphed = 256 if spec.layers * spec.parameters_per_layer < 2e9 else 0
     level = 2 if spec.qk_norm or spec.layer_format == "fp8" else None
+    # In 4 bits, a layer of this size is mostly in the ring before it is needed.
+    streams = spec.layer_format != "int4" or spec.parameters_per_layer > 50_000_000
     return Tuning(
         register_level=level,
         whole_graph_tokens=graphed,
-        ahead=8,
+        ahead=8 if streams else 0,
         in_flight_kb=48,
-        hinted=True,
+        hinted=streams,
         hint_slack=32,
         wide_batch_rows=32,
     )

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from ..backend import Job, Progress, Tokens
-from ..drafting import Drafter, empty_successors
+from ..drafting import Drafter
 from ..spec import Dtype
+from ..successors import empty_successors
 from ..weights import Weights
 from . import widened
 from .cache import PrefixCache, slots_that_fit

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from ..cuda import plan
 from ..errors import ModelError, RequestError
 from ..families import FAMILIES, read_spec
 from ..files import Config
@@ -29,9 +30,8 @@ class Subject:
 
 
 def of_spec(name: str, spec: ModelSpec) -> Subject:
-    if spec.head_dim in (32, 64, 96, 128):
-        return Subject(name, spec)
-    return Subject(name, spec, f"The kernel does not run heads of {spec.head_dim} channels; PyTorch would, far slower.")
+    reason = plan.obstacle(spec)
+    return Subject(name, spec, reason and f"PyTorch would run it, far slower: {reason}.")
 
 
 def _deepseek_v4(name: str, total: float, active: float, layers: int, experts: int) -> Subject:

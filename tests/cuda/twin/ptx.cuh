@@ -13,11 +13,13 @@
 
 namespace ptx {
 
+inline u32 opaque(u32 x) { return x; }
 inline int thread() { return twin::self().thread; }
 inline int uniform_warp() { return thread() / 32; }
 inline int block() { return twin::self().block->index; }
 inline int block_afresh() { return block(); }
 inline void* shared_memory() { return twin::self().block->shared; }
+inline bool shared_memory_is_in_place() { return true; }
 
 inline u64 nanoseconds() {
   return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
@@ -57,8 +59,6 @@ inline float widen_f16(u16 half) {
   return (half & 0x7C00) == 0x7C00 ? from_bits(sign | 0x7F800000 | rest) : from_bits(sign | rest) * 0x1p112f;
 }
 
-inline u32 extend_low_bytes(u32 x) { return low_halves(static_cast<signed char>(x), static_cast<signed char>(x >> 8)); }
-inline u32 extend_high_bytes(u32 x) { return extend_low_bytes(x >> 16); }
 inline u32 mask_and_set(u32 x, u32 mask, u32 set) { return (x & mask) | set; }
 inline u32 fma_bf16(u32 a, u32 b, u32 c) {
   const auto half = [&](int shift) { return widen_bf16(a >> shift) * widen_bf16(b >> shift) + widen_bf16(c >> shift); };
@@ -81,8 +81,8 @@ void mma(Floats<4>& c, Words<4> a, Words<2> b, Widen widen) {
   for (int i = 0; i < 4; i++) {
     for (int k = 0; k < 16; k++) {
       const int holder = k % 8 / 2;
-      c.at[i] +=
-          all[g * 4 + holder].a[k / 8 * 4 + i / 2 * 2 + k % 2] * all[(2 * t + i % 2) * 4 + holder].b[k / 8 * 2 + k % 2];
+      const double first = all[g * 4 + holder].a[k / 8 * 4 + i / 2 * 2 + k % 2];  // Subnormal floats are slow.
+      c.at[i] += static_cast<float>(first * all[(2 * t + i % 2) * 4 + holder].b[k / 8 * 2 + k % 2]);
     }
   }
 }
@@ -157,6 +157,7 @@ inline u64 evict_normal() { return 0; }
 inline void arrive_after_copies(u64* barrier) {
   twin::later([=] { barrier_arrive(barrier); });
 }
+inline char* in_one_register(char* address) { return address; }
 inline void copy_async(void* to, const void* from, u64) { copy_later(to, from, 16); }
 inline void prefetch_bulk(const void* from, u32 bytes, u64) {
   prefetch_line(static_cast<const char*>(from) + bytes - 1);

@@ -16,6 +16,16 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
 
 
+@pytest.fixture(autouse=True)
+def _hand_back_gpu_memory(request):
+    """Workers that each kept their largest test's memory would fill the card between them."""
+    yield
+    if request.node.get_closest_marker("gpu"):
+        from monokernel.bench.memory import release_memory
+
+        release_memory()
+
+
 @pytest.fixture(scope="session")
 def real_model():
     """The folder of SmolLM2-135M-Instruct: MONOKERNEL_TEST_MODEL if set, else downloaded from the Hub."""

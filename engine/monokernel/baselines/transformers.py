@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..backend import Job, Progress, Tokens
 from ..eager.backend import device_name, working_dtype
@@ -17,6 +18,9 @@ from ..errors import BackendError
 from ..request import Logprobs
 from ..weights import Weights
 from .transformers_model import build_model
+
+# Not cuDNN's, which plans anew for each length on each thread. That would flatter every speed-up over this baseline.
+_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class TransformersBackend:
@@ -62,15 +66,16 @@ class _Run:
     def generate(self, model: Any) -> None:
         try:
             prompt = torch.tensor([self._job.prompt], device=self._device)
-            model.generate(
-                prompt,
-                attention_mask=torch.ones_like(prompt),
-                max_new_tokens=self._job.max_tokens,
-                do_sample=False,
-                logits_processor=[self._choose],
-                stopping_criteria=[self._should_stop],
-                streamer=self,
-            )
+            with sdpa_kernel(_ATTENTION):
+                model.generate(
+                    prompt,
+                    attention_mask=torch.ones_like(prompt),
+                    max_new_tokens=self._job.max_tokens,
+                    do_sample=False,
+                    logits_processor=[self._choose],
+                    stopping_criteria=[self._should_stop],
+                    streamer=self,
+                )
         except Exception as error:
             self.events.put(error)
 

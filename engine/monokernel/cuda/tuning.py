@@ -72,14 +72,12 @@ def _by_size(spec: ModelSpec) -> Tuning:
     # A graph can't be cancelled. A larger model's would last too long, and its layers outlast the host's work anyway.
     graphed = 256 if spec.layers * spec.parameters_per_layer < 2e9 else 0
     level = 2 if spec.qk_norm or spec.layer_format == "fp8" else None
-    # In 4 bits, a layer of this size is mostly in the ring before it is needed.
-    streams = spec.layer_format != "int4" or spec.parameters_per_layer > 50_000_000
     return Tuning(
         register_level=level,
         whole_graph_tokens=graphed,
-        ahead=8 if streams else 0,
+        ahead=8,
         in_flight_kb=48,
-        hinted=streams,
+        hinted=True,
         hint_slack=32,
         wide_batch_rows=32,
     )

@@ -20,9 +20,8 @@ def compile_seconds(spec):
     runtime = CudaRuntime()
     runtime._cupy.clear_memo()  # Leaves only the cache on disk, as a new process would find it.
     plan, start = Plan(spec, runtime.gpu), time.perf_counter()
-    runtime.compile(repack_program(plan))
-    with ThreadPoolExecutor() as pool:  # As the backend does.
-        list(pool.map(runtime.compile, [decode_program(plan), decode_program(widest(plan))]))
+    with ThreadPoolExecutor() as pool:  # Side by side, as the backend does.
+        list(pool.map(runtime.compile, [repack_program(plan), decode_program(plan), decode_program(widest(plan))]))
     return time.perf_counter() - start
 
 

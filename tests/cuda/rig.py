@@ -133,7 +133,7 @@ class Rig:
         self.spec, self.runtime = self.weights.spec, runtime
         sharing = {"max_batch": max_batch, "prices": Prices()} if max_batch else PLAIN
         self.backend = KernelBackend(
-            self.weights, context, runtime=runtime, tuning={"fed_tokens": 4} | tuning, **sharing
+            self.weights, context, runtime=runtime, tuning={"fed_tokens": 4, "mail_places": 1} | tuning, **sharing
         )
 
     def reference_logits(self, tokens, first=0):

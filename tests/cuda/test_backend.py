@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from monokernel.cuda import timing
 from monokernel.errors import BackendError, DeviceLostError
 from monokernel.request import Sampling
 
@@ -136,3 +137,18 @@ def test_a_profile_accounts_for_the_whole_token(rig):
     assert (profile.duration >= profile.hand_off + profile.weights).all()
     assert profile.hand_off[:, 2:].min() > 0
     assert sum(stage.elapsed for stage in stages) == pytest.approx((profile.start + profile.duration).max())
+
+
+def test_the_mailboxes_go_to_their_fastest_place_and_the_text_is_the_same(make_runtime, monkeypatch):
+    rig = Rig(SPEC, make_runtime(), context=16, mail_places=3)
+    decoder, text, tried = rig.backend.decoder, rig.generate([1, 2], 4), []
+
+    def seconds(*_):
+        tried.append(decoder._tensors["mail"].data_ptr())
+        return (2, 1, 3)[len(tried) - 1]
+
+    monkeypatch.setattr(timing, "step_seconds", seconds)
+    timing.settle_mail(decoder, rig.backend.cache.claim([0], False)[0], SPEC.vocab)
+    assert len(set(tried)) == 3
+    assert decoder._tensors["mail"].data_ptr() == tried[1]
+    assert rig.generate([1, 2], 4) == text

@@ -23,6 +23,7 @@ from .profile import Profile
 from .runtime import CudaRuntime, Runtime
 from .sequence import Sequence
 from .source import decode_program
+from .timing import settle_mail
 
 _PROFILE_STEPS = 8  # The last is traced, once the ring and the caches have settled.
 
@@ -49,12 +50,14 @@ class KernelBackend:
         wide_plan = widest(plan) if speculate or max_batch != 1 else plan
         conversations = _conversations(plan, context, runtime.free_bytes(), min(max_batch or 1, wide_plan.width))
         self.max_batch = min(max_batch or DEFAULT_BATCH, conversations, wide_plan.width)
+        pool = ThreadPoolExecutor()  # Both builds compile while the weights load; the decoders then find them cached.
+        builds = pool.map(runtime.compile, {decode_program(plan), decode_program(wide_plan)})
+        pool.shutdown(wait=False)  # An error in the weights need not wait for them.
         self._model = PackedModel(weights, plan, runtime, progress)
         self._rope = rope_table(plan.spec, context, runtime.device)
 
         progress("Compiling the kernel", 0, 1)
-        with ThreadPoolExecutor() as pool:  # Both builds at once; the decoders then find them cached.
-            list(pool.map(runtime.compile, {decode_program(plan), decode_program(wide_plan)}))
+        list(builds)
         self.decoder = Decoder(self._model, plan, self._rope, runtime)
         self.wide = Decoder(self._model, wide_plan, self._rope, runtime) if wide_plan.width > 1 else None
         self.successors = self.wide.successors if self.wide and speculate else None
@@ -63,8 +66,11 @@ class KernelBackend:
 
         self.prefill = Prefill(self._model, self._rope, progress)
         self.cache = PrefixCache(plan.spec, context, conversations, runtime.device, self._model.dtype)
+        scratch, _ = self.cache.claim([0], False)
+        for decoder in filter(None, (self.decoder, self.wide)):
+            settle_mail(decoder, scratch, plan.spec.vocab)
         if self.wide and speculate and not prices:
-            prices = measure_prices(self.wide, self.cache.claim([0], False)[0], plan.spec.vocab)
+            prices = measure_prices(self.wide, scratch, plan.spec.vocab)
         self.batch = Batch(self.decoder, self.wide, prices or Prices())
         self.routed = self._model.routed.zero_() if plan.spec.experts else None
 

@@ -1,20 +1,15 @@
 """What more tokens in a step cost with this model on this card, and so what a draft must be expected to gain."""
 
 from dataclasses import dataclass
-from itertools import pairwise
-from statistics import median
 
 import numpy as np
 from torch import Tensor
 
-from ..backend import Job
 from ..drafting import CERTAIN, NOMINAL_PRICE, Price
-from ..request import Sampling
 from .decoder import Decoder
-from .sequence import Sequence
+from .timing import STEPS, step_seconds
 
 _POSITIONS = (256, 1024, 2000, 2200, 8192, 32_768, 131_072)  # Attention changes its method after 2,048.
-_STEPS = 6
 # A token that is not drafted now comes with a later step, which gives more than one: so it saves less than a step.
 _TOKENS_PER_STEP = 1.25
 _NOMINAL = tuple(price / CERTAIN / _TOKENS_PER_STEP for price in NOMINAL_PRICE)
@@ -35,24 +30,14 @@ class Prices:
         return Price(*(round(cost * _TOKENS_PER_STEP * CERTAIN) for cost in (opening, each, later)))
 
 
-def _step_seconds(decoder: Decoder, cache: Tensor, vocab: int, position: int, nodes: int) -> float:
-    """The time of a step of this many nodes, by the GPU's clock. Known tokens stand in for drafts that are right.
-
-    They differ, so that they wake different experts.
-    """
-    job = Job([0] * position + [index % vocab for index in range(_STEPS * nodes)], 1, Sampling(), vocab)
-    records = decoder.run([Sequence(job, cache, position, vocab)], nodes)
-    return median(later.seconds_since(earlier) for earlier, later in pairwise(records[::nodes]))
-
-
 def measure_prices(decoder: Decoder, cache: Tensor, vocab: int) -> Prices:
     """Overwrites parts of `cache`."""
-    last = cache.shape[-2] - _STEPS * decoder.width
+    last = cache.shape[-2] - STEPS * decoder.width
     if last < 0:
         return Prices()
     positions, costs = sorted({min(position, last) for position in _POSITIONS}), []
     for position in positions:
-        one, two, four, all_ = (_step_seconds(decoder, cache, vocab, position, n) for n in (1, 2, 4, decoder.width))
+        one, two, four, all_ = (step_seconds(decoder, cache, vocab, position, n) for n in (1, 2, 4, decoder.width))
         each = max(0.01, (four - two) / 2 / one)
         costs.append((max(0.0, two / one - 1 - each), each, max(each, (all_ - four) / 4 / one)))
     return Prices(tuple(positions), tuple(costs))

@@ -49,6 +49,7 @@ class Tuning:
     # Hand-offs.
     hinted: bool = False  # Watch a count of finished blocks before polling their data,
     hint_slack: int = 0  # until all but this many are in.
+    mail_places: int = 1  # Addresses that are timed for the mailboxes at load.
     most_polls: int = 1 << 24  # Before a wait gives up: some seconds.
 
 
@@ -68,7 +69,9 @@ def tuning_for(spec: ModelSpec, capability: tuple[int, int]) -> Tuning:
 def _by_size(spec: ModelSpec) -> Tuning:
     """A small model waits only on hand-offs. A large one must also keep memory busy through them."""
     if spec.parameters_per_layer < 8_000_000:
-        return Tuning(fed_tokens=32, wide_resident_registers=72, wide_holds_addresses=spec.head_dim <= 64)
+        return Tuning(
+            fed_tokens=32, mail_places=10, wide_resident_registers=72, wide_holds_addresses=spec.head_dim <= 64
+        )
     # A graph can't be cancelled. A larger model's would last too long, and its layers outlast the host's work anyway.
     graphed = 256 if spec.layers * spec.parameters_per_layer < 2e9 else 0
     level = 2 if spec.qk_norm or spec.layer_format == "fp8" else None

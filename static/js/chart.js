@@ -24,7 +24,7 @@ export class Chart {
   #timer = null;
   #gap = MIN_GAP_MS;
 
-  /** `describe` is called at each draw, and returns { lines, seconds, top, unit, limit }. */
+  /** `describe` is called at each draw, and returns { lines, seconds, top, unit, limit, logFrom }. */
   constructor(node, describe) {
     this.#node = node;
     this.#describe = describe;
@@ -52,7 +52,7 @@ export class Chart {
     const figure = this.#describe();
     // Until there is a line to draw, an unseen one has Plotly run that code once, which is slow the first time.
     const lines = figure.lines.length ? figure.lines : [{ x: [-2, -1], y: [0, 0], colour: "accent", fill: true }];
-    const scale = figure.seconds < 1 ? 1000 : 1;
+    const scale = figure.seconds < 1 && !figure.logFrom ? 1000 : 1;
     const traces = lines.map((line) => trace(line, scale, figure.unit));
     await Plotly.react(this.#node, traces, { ...layout(figure, scale), width, height }, CONFIG);
     this.#gap = Math.min(Math.max(MIN_GAP_MS, 5 * (performance.now() - began)), 1000);
@@ -73,7 +73,16 @@ function trace({ x, y, name = "", colour: hue, dash = "solid", fill }, scale, un
   };
 }
 
-function layout({ seconds, top, limit }, scale) {
+/** With `logFrom`, time is logarithmic, and starts at that many seconds. */
+function timeAxis({ seconds, logFrom }, scale) {
+  if (!logFrom) return { type: "linear", range: [0, seconds * scale], ticksuffix: scale === 1 ? " s" : " ms" };
+  const ticktext = ["1 ms", "10 ms", "100 ms", "1 s", "10 s", "100 s"];
+  const tickvals = ticktext.map((_, index) => 10 ** (index - 3));
+  return { type: "log", range: [Math.log10(logFrom), Math.log10(seconds)], tickvals, ticktext, showgrid: true };
+}
+
+function layout(figure, scale) {
+  const { top, limit } = figure;
   const grid = colour("grid");
   const axis = { fixedrange: true, gridcolor: grid, zerolinecolor: grid, nticks: 5, ticklabelstandoff: 5 };
   return {
@@ -84,7 +93,7 @@ function layout({ seconds, top, limit }, scale) {
     showlegend: false,
     dragmode: false,
     hovermode: "x",
-    xaxis: { ...axis, range: [0, seconds * scale], ticksuffix: scale === 1 ? " s" : " ms", showgrid: false },
+    xaxis: { ...axis, showgrid: false, ...timeAxis(figure, scale) },
     yaxis: { ...axis, range: [0, Math.max(top, limit?.value ?? 0) * 1.15], tickformat: "~s" },
     shapes: limit
       ? [{ xref: "paper", type: "line", x0: 0, x1: 1, y0: limit.value, y1: limit.value, line: dashes(colour("limit")) }]

@@ -119,3 +119,4 @@ def test_a_recording_is_labelled_and_replays_on_one_clock(tiny_model, tmp_path, 
         expect(texts).to_have_text(["abcd", "abXY"])
         expect(page.locator("#race-result")).to_contain_text("differs at token 3")
         assert json.loads(tab.download("Download JSON")) == json.loads(path.read_bytes())
+        tab.chart("#race-chart", "layout.xaxis.type == 'log'")  # Or the winner would be a vertical line.

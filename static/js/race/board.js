@@ -7,6 +7,8 @@ import { play, rewind, sample } from "../timeline.js";
 import { isPlain, LaneView } from "./lane.js";
 import { showStandings } from "./standings.js";
 
+const LOPSIDED = 20; // When the last lane takes this many times as long as the first, the finished chart is logarithmic.
+
 export class Board {
   lanes = [];
   endReplay = () => {};
@@ -71,7 +73,10 @@ export class Board {
       const [x, y] = [indices.map((index) => run.times[index]), indices.map((index) => index + 1)];
       return { name, colour, dash, x, y };
     };
+    const times = this.finishers.map(({ run }) => run.times).filter((each) => each[0] > 0);
+    const lopsided = this.#span === null && this.seconds > LOPSIDED * Math.min(...times.map((each) => each.at(-1)));
     return {
+      logFrom: lopsided && Math.min(...times.map((each) => each[0])),
       lines: this.lanes.filter((lane) => lane.count).map(line),
       seconds: this.#span ?? (this.seconds || 1),
       top: Math.max(0, ...this.lanes.map((lane) => lane.run.times.length)) || 256,

@@ -35,7 +35,7 @@ function bar(lane, row, standings) {
 }
 
 function figures(row, index) {
-  const text = row.first_different_token ? `differs at token ${format.number(row.first_different_token)}` : "identical";
+  const text = row.first_different_token ? `differs at token\u00a0${format.number(row.first_different_token)}` : "identical";
   return [
     format.rate(row.tokens_per_second),
     format.duration(row.first_token_ms),

@@ -130,7 +130,8 @@ def main() -> int:
     cases = [(shape, rate) for shape in args.shapes for rate in RATES]
     ours, plain = {}, {}
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=os.environ.get("CHROMIUM") or shutil.which("chromium"))
+        installed = shutil.which("chromium") or shutil.which("chromium-headless-shell")
+        browser = playwright.chromium.launch(executable_path=os.environ.get("CHROMIUM") or installed)
         print(f"Chromium {browser.version}, {os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}. Times are in ms.")
         print("design            text      asked  reached  turn  first paint  last token  formatted")
         with site("playground") as server:

@@ -52,7 +52,8 @@ def draw(description: str | None, varying: str, figure: Callable[[list[Run]], go
         margin={"l": 70, "r": 50, "t": 80, "b": 50},
     )
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        installed = shutil.which("chromium-headless-shell") or shutil.which("chromium")
+        browser = playwright.chromium.launch(executable_path=installed)
         page = browser.new_page(viewport={"width": 860, "height": 440})
         page.set_content(chart.to_html(config={"staticPlot": True}, default_height="420px"))
         page.wait_for_selector(".scatterlayer .point")

@@ -19,7 +19,7 @@ from ..request import Logprobs
 from ..weights import Weights
 from .transformers_model import build_model
 
-# Not cuDNN's, which plans anew for each length on each thread. That would flatter every speed-up over this baseline.
+# Not cuDNN's, which plans anew for each length. That would flatter every speed-up over this baseline.
 _ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 

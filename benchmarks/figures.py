@@ -87,10 +87,10 @@ GROUPS: dict[str, dict[str, list[Target]]] = {
         f"{SMOL} --workload miss": [at_least("speedup", 0.97)],
         f"{QWEN} --workload miss": [at_least("speedup", 0.97)],
     },
-    "compare": {f"{QWEN} --compare": [Target("of compiled", over_compiled, 1.6)]},
+    "compare": {f"{QWEN} --compare": [Target("of compiled", over_compiled, 1.6)], f"{SMOL} --compare": []},
     "experts": {
         f"{CODER} --compare": [rate(400), SPREAD],
-        f"{CODER} --weights fp8": [rate(600), SPREAD],
+        f"{CODER} --weights fp8 --compare": [rate(600), SPREAD],
         f"{OSS} --compare": [rate(550), SPREAD],
         "--shape gpt-oss-120b --compare": [rate(380), SPREAD],
     },
@@ -100,7 +100,7 @@ GROUPS: dict[str, dict[str, list[Target]]] = {
         for options, targets in {
             "--workload edit": [at_least("speedup", 1)],
             "--workload miss": [at_least("speedup", 0.97)],
-            **{f"--batch {n}": [] for n in (4, 8)},
+            **{f"--batch {n}": [] for n in (2, 4, 8)},
         }.items()
     },
 }

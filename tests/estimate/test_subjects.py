@@ -65,7 +65,9 @@ def test_deepseek_v4_s_config_gives_its_shape():
     assert of_config("M", Config(values | {"expert_dtype": "fp4"})).model == NAMED["deepseek-v4-flash"].model
 
 
-@pytest.mark.parametrize(("head_dim", "experts"), [(80, 128), (96, 128), (256, 128), (128, 512), (128, 640)])
+@pytest.mark.parametrize(
+    ("head_dim", "experts"), [*((size, 128) for size in (16, 32, 80, 96, 128, 256)), (128, 512), (128, 640)]
+)
 def test_the_models_that_are_marked_are_those_that_the_kernel_refuses(head_dim, experts):
     spec = SHAPES["qwen3-coder-30b-a3b"]
     spec = replace(spec, head_dim=head_dim, experts=replace(spec.experts, count=experts))

@@ -39,8 +39,8 @@ _PERCENT = (
     *(12, 30, 40),  # and against a long one.
 )
 PRIOR_RATES = tuple(percent * CERTAIN // 100 for percent in _PERCENT)
-_FIRST_TOKEN_KIND = 6 * LONGEST_MATCH
-_FIRST_PAIR_KIND = _FIRST_TOKEN_KIND + 12
+FIRST_TOKEN_KIND = 6 * LONGEST_MATCH
+FIRST_PAIR_KIND = FIRST_TOKEN_KIND + 12
 
 
 class Price(NamedTuple):
@@ -183,11 +183,11 @@ class Drafter:
             guesses.append(_Guess(matched, (3 * predicted + support) * LONGEST_MATCH + length - 1, True))
             rival = 1 + (length > 2)
         if trust and paired != matched:
-            guesses.append(_Guess(paired, _FIRST_PAIR_KIND + 3 * rival + trust - 1, False))
+            guesses.append(_Guess(paired, FIRST_PAIR_KIND + 3 * rival + trust - 1, False))
             rival = max(rival, 1)
         taken = [guess.token for guess in guesses]
         return guesses + [
-            _Guess(successor, _FIRST_TOKEN_KIND + 4 * rival + 4 * weight // total, False)
+            _Guess(successor, FIRST_TOKEN_KIND + 4 * rival + 4 * weight // total, False)
             for weight, successor in row[:2]
             if weight and successor not in taken
         ]

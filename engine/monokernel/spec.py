@@ -77,6 +77,11 @@ class ModelSpec:
         """What the weights go by: a model with quantised experts may have plain attention."""
         return self.layer_format or (self.experts.format if self.experts else None)
 
+    @property
+    def mlp_format(self) -> Format | None:
+        """The experts', where there are any."""
+        return self.experts.format if self.experts else self.layer_format
+
     def experts_at(self, layer: int) -> Experts | None:
         return None if self.experts is None or layer in self.experts.dense_layers else self.experts
 

@@ -144,11 +144,11 @@ def test_the_mailboxes_go_to_their_fastest_place_and_the_text_is_the_same(make_r
     decoder, text, tried = rig.backend.decoder, rig.generate([1, 2], 4), []
 
     def seconds(*_):
-        tried.append(decoder._tensors["mail"].data_ptr())
+        tried.append(decoder.mail.data_ptr())
         return (2, 1, 3)[len(tried) - 1]
 
     monkeypatch.setattr(timing, "step_seconds", seconds)
-    timing.settle_mail(decoder, rig.backend.cache.claim([0], False)[0], SPEC.vocab)
+    timing.settle_mail(decoder, rig.backend.cache.claim([0], False)[0], SPEC.vocab, 3)
     assert len(set(tried)) == 3
-    assert decoder._tensors["mail"].data_ptr() == tried[1]
+    assert decoder.mail.data_ptr() == tried[1]
     assert rig.generate([1, 2], 4) == text

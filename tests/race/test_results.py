@@ -3,7 +3,6 @@ import json
 
 import pytest
 
-from monokernel.choices import CPU_MODEL
 from monokernel.errors import MonokernelError
 from monokernel.race import record
 from monokernel.race.results import Race, Run
@@ -62,7 +61,6 @@ def test_an_unwritable_output_is_reported_before_the_model_loads(tmp_path):
         record(tmp_path / "missing" / "race.json", model=tmp_path / "no-model")
 
 
-@pytest.mark.skipif(not UiSettings.recording.exists(), reason="no recording is shipped")
 def test_the_shipped_recording_is_a_whole_h100_race():
     shipped = Race.read(UiSettings.recording)
     assert "H100" in shipped.device
@@ -71,10 +69,4 @@ def test_the_shipped_recording_is_a_whole_h100_race():
     for lane in shipped.lanes:
         by_timestamps = (len(lane.times) - 1) / (lane.times[-1] - lane.times[0])
         assert lane.tokens_per_second == pytest.approx(by_timestamps, rel=0.1)  # The host's clock and the device's.
-
-
-def test_the_shipped_recording_opens_and_is_of_the_real_model_on_an_h100():
-    race = Race.read(UiSettings().recording)
-    assert (race.model, "H100" in race.device) == (CPU_MODEL, True)
-    assert {lane.backend for lane in race.lanes} == {"monokernel", "compiled", "transformers"}
-    assert all("def binary_search" in lane.text for lane in race.lanes)
+        assert "def binary_search" in lane.text

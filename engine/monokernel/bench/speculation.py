@@ -68,9 +68,8 @@ def compare_speculation(engine: Engine, name: str, workload: Workload, progress:
     if name == "prompts":
         pairs, left_out = _prompts(engine, workload, progress)
     else:
-        progress(f"Timing the {name} workload", 0, workload.runs + 1)
-        workload, text = _text_without_loop(engine, workload)
-        pairs, left_out = _predicted(engine, name, workload, text, progress), {}
+        workload, pairs = _predicted(engine, name, workload, progress)
+        left_out = {}
     # For unlike answers, all the tokens over all the time, so that a short and lucky one weighs little.
     average = partial(harmonic_mean, weights=[pair.tokens - 1 for pair in pairs]) if name == "prompts" else median
     rate = average([pair.tokens_per_second for pair in pairs])
@@ -129,9 +128,11 @@ def _text_without_loop(engine: Engine, workload: Workload) -> tuple[Workload, Se
     raise RequestError("The sampled text loops, which would flatter speculation; sample more freely", "temperature")
 
 
-def _predicted(engine: Engine, name: str, workload: Workload, text: Sequence[int], progress: Progress) -> list[Pair]:
-    """The two kinds of run take turns, so that a drift of the clocks falls on both alike."""
+def _predicted(engine: Engine, name: str, workload: Workload, progress: Progress) -> tuple[Workload, list[Pair]]:
+    """With the seed that was used. The two kinds of run take turns, so that a drift of clocks falls on both alike."""
     stage, vocab = f"Timing the {name} workload", engine.info.vocab
+    progress(stage, 0, workload.runs + 1)
+    workload, text = _text_without_loop(engine, workload)
     plain = workload.request(vocab)
     wrong = [index for index in range(len(text)) if name == "miss" or index % EDIT_PERIOD in _EDITED]
     predicted = replace(plain, speculate=True, prediction=_spoil(text, wrong, vocab))
@@ -141,7 +142,7 @@ def _predicted(engine: Engine, name: str, workload: Workload, text: Sequence[int
         progress(stage, run, workload.runs + 1)
         pairs.append(_pair(f"Run {run}", _answer(engine, plain), _answer(engine, predicted, forget=True)))
     progress(stage, workload.runs + 1, workload.runs + 1)
-    return pairs
+    return workload, pairs
 
 
 def _spoil(text: Sequence[int], places: Sequence[int], vocab: int) -> list[int]:

@@ -68,7 +68,7 @@ class KernelBackend:
         self.cache = PrefixCache(plan.spec, context, conversations, runtime.device, self._model.dtype)
         scratch, _ = self.cache.claim([0], False)
         for decoder in filter(None, (self.decoder, self.wide)):
-            settle_mail(decoder, scratch, plan.spec.vocab)
+            settle_mail(decoder, scratch, plan.spec.vocab, plan.tuning.mail_places)
         if self.wide and speculate and not prices:
             prices = measure_prices(self.wide, scratch, plan.spec.vocab)
         self.batch = Batch(self.decoder, self.wide, prices or Prices())

@@ -20,7 +20,6 @@ from .source import decode_program
 POLL_SECONDS = 1e-4
 # A display driver kills kernels after about two seconds, and the screen is still while one runs.
 _BUDGET_NS, _BUDGET_WITH_WATCHDOG_NS = 1_000_000_000, 100_000_000
-_MAIL_STRIDE = (1 << 21) + 5 * 4096 + 128  # Another page, and another part of it.
 _FAULTS = {
     FAULT_HAND_OFF: "waited too long for a hand-off",
     FAULT_WEIGHTS: "waited too long for its weights",
@@ -41,9 +40,7 @@ class Decoder:
         self._records = records.numpy().view("uint64").reshape(plan.width, -1)
         self._read: list[int] = []
         self._flags = runtime.host_memory(2, torch.int64).numpy()  # Stop, and fault.
-        self.mail_places = plan.tuning.mail_places
-        room = torch.zeros(plan.mail_bytes + (self.mail_places - 1) * _MAIL_STRIDE, dtype=torch.uint8, device=device)
-        self._mails = room.unfold(0, plan.mail_bytes, _MAIL_STRIDE)
+        self.mail = torch.zeros(plan.mail_bytes, dtype=torch.uint8, device=device)  # It may move between launches.
         self._tensors = {
             "streams": model.streams,
             "vectors": model.vectors,
@@ -51,16 +48,11 @@ class Decoder:
             "embedding": model.embedding,
             "rope": rope,
             "windows": torch.tensor(plan.spec.windows, dtype=torch.int32, device=device),
-            "mail": self._mails[0],
             "node_logits": torch.empty(plan.width * wide, plan.spec.vocab, device=device),
             "successors": self.successors,
             "routed": model.routed,
             "trace": torch.zeros(plan.blocks, plan.trace_marks * plan.traced, 4, dtype=torch.int32, device=device),
         }
-
-    def move_mail(self, place: int) -> None:
-        """Between launches. The places overlap, since each launch clears its own."""
-        self._tensors["mail"] = self._mails[place]
 
     def last_profile(self) -> Profile:
         """Of a traced build's latest step."""
@@ -70,6 +62,7 @@ class Decoder:
         """The launch ends by itself when one of the sequences does, or when it has had its time."""
         launch = Launch(
             **{name: tensor.data_ptr() for name, tensor in self._tensors.items()},
+            mail=self.mail.data_ptr(),
             stop=self._flags.ctypes.data,
             fault=self._flags[1:].ctypes.data,
             budget_ns=self.budget_ns,
@@ -86,7 +79,7 @@ class Decoder:
                 raise ValueError(f"sequence {index}, at positions {argument.first} to {argument.end}, does not fit")
         self._records[: len(sequences)] = 0
         self._flags[:] = 0
-        self._tensors["mail"].zero_()
+        self.mail.zero_()
         self._kernel(launch)
         self.flying, self._read = sequences, [0] * len(sequences)
 

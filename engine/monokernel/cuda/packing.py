@@ -78,7 +78,7 @@ class PackedModel:
 
     def _pack_expert(self, weights: Weights, layer: int, index: int) -> None:
         shapes = self.plan.mlp_shapes
-        if self.plan.mlp_format:
+        if self.plan.spec.mlp_format:
             assert isinstance(weights, QuantisedWeights)
             plain = _plain_codes(weights.quantised_expert(layer, index, self._device, self.dtype), shapes)
         else:

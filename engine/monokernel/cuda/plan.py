@@ -68,10 +68,6 @@ class Plan:
         return self.spec.experts.active if self.spec.experts else 1
 
     @property
-    def mlp_format(self) -> Format | None:
-        return self.spec.experts.format if self.spec.experts else self.spec.layer_format
-
-    @property
     def router_rows(self) -> int:
         """Padded, so that every block has one."""
         return max(self.experts, self.blocks)
@@ -156,8 +152,8 @@ class Plan:
         """With the experts, and with room for a read past the last short tile."""
         spec = self.spec
         layer = sum(self._packed_bytes(*shape, spec.layer_format) for shape in self.attention_shapes.values())
-        layer += self.experts * self._packed_bytes(*self.mlp_shapes["gate_up"], self.mlp_format, run=4)
-        layer += self.experts * self._packed_bytes(*self.mlp_shapes["down"], self.mlp_format)
+        layer += self.experts * self._packed_bytes(*self.mlp_shapes["gate_up"], spec.mlp_format, run=4)
+        layer += self.experts * self._packed_bytes(*self.mlp_shapes["down"], spec.mlp_format)
         layer += self._packed_bytes(self.router_rows, self.hidden, None) if spec.experts else 0
         head = self._packed_bytes(spec.vocab, self.hidden, spec.head_format)
         return spec.layers * layer + head + self.blocks * STREAM_ALIGNMENT + 2048

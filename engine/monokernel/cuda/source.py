@@ -92,9 +92,7 @@ def repack_program(plan: Plan) -> Program:
 
 
 def _numbers(module: ModuleType) -> dict[str, int]:
-    return {
-        name.lower().lstrip("_"): value for name, value in vars(module).items() if name.isupper() and type(value) is int
-    }
+    return {name.lower(): value for name, value in vars(module).items() if name.isupper() and type(value) is int}
 
 
 def _layout(plan: Plan) -> dict[str, float]:
@@ -117,7 +115,7 @@ def _layout(plan: Plan) -> dict[str, float]:
 
 
 def _types(plan: Plan) -> list[str]:
-    formats = {"Layer": plan.spec.layer_format, "Mlp": plan.mlp_format, "Head": plan.spec.head_format}
+    formats = {"Layer": plan.spec.layer_format, "Mlp": plan.spec.mlp_format, "Head": plan.spec.head_format}
     lines = ['#include "formats/half.cuh"', f"using Half = {'F16' if plan.dtype == 'float16' else 'Bf16'};"]
     for part, format in formats.items():
         name = format or "dense"

@@ -12,6 +12,7 @@ from .sequence import Sequence
 
 STEPS = 6
 _USUAL_POSITION = 384
+_MAIL_STRIDE = (1 << 21) + 5 * 4096 + 128  # Another page, and another part of it.
 
 
 def step_seconds(decoder: Decoder, cache: Tensor, vocab: int, position: int, nodes: int) -> float:
@@ -24,17 +25,19 @@ def step_seconds(decoder: Decoder, cache: Tensor, vocab: int, position: int, nod
     return median(later.seconds_since(earlier) for earlier, later in pairwise(records[::nodes]))
 
 
-def settle_mail(decoder: Decoder, cache: Tensor, vocab: int) -> None:
-    """Leaves the mailboxes at the fastest of their places. Overwrites parts of `cache`.
+def settle_mail(decoder: Decoder, cache: Tensor, vocab: int, places: int) -> None:
+    """Leaves the mailboxes at the fastest of this many places. Overwrites parts of `cache`.
 
     Addresses are hashed to slices of L2, some of which are further away or busier than others.
     """
     position = min(_USUAL_POSITION, cache.shape[-2] - STEPS)
-    if decoder.mail_places == 1 or position < 0:
+    if places == 1 or position < 0:
         return
 
-    def seconds(place: int) -> float:
-        decoder.move_mail(place)
+    def seconds(mail: Tensor) -> float:
+        decoder.mail = mail
         return step_seconds(decoder, cache, vocab, position, 1)
 
-    decoder.move_mail(min(range(decoder.mail_places), key=seconds))
+    size = len(decoder.mail)
+    room = decoder.mail.new_zeros(size + (places - 1) * _MAIL_STRIDE)
+    decoder.mail = min(room.unfold(0, size, _MAIL_STRIDE), key=seconds)

@@ -55,11 +55,12 @@ class Tuning:
 
 def tuning_for(spec: ModelSpec, capability: tuple[int, int]) -> Tuning:
     tuning = _by_size(spec)
-    if spec.experts.format if spec.experts else spec.layer_format:
+    if spec.mlp_format:
         tuning = replace(tuning, window_columns=1024)  # Quantised weights leave fewer registers for the next window.
     if capability < (9, 0):  # So do Ampere and Ada, which keep less in uniform registers.
-        wide = replace(tuning, window_columns=1024, wide_resident_registers=32, wide_letters=4)
-        tuning = replace(wide, wide_holds_addresses=False)
+        tuning = replace(
+            tuning, window_columns=1024, wide_resident_registers=32, wide_letters=4, wide_holds_addresses=False
+        )
     if spec.experts:
         # Prefill asks the GPU which experts are woken, so it can't be one graph, and it is slow to start.
         return replace(tuning, whole_graph_tokens=0, fed_tokens=16, in_flight_kb=64)

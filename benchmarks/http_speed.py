@@ -110,6 +110,7 @@ def main() -> int:
     print(f"One request at a time, without speculation, on a server that batches up to {model['max_batch']}")
     print(f"bench           {bench['tokens_per_second']:,.1f} tokens/s over {args.tokens} tokens ({bench['backend']})")
     print(f"HTTP            {rate:,.1f} tokens/s, {share:.1%} of bench (target {SHARE_TARGET:.0%})")
+    print(f"  in the engine {median(each.timings['tokens_per_second'] for each in decodes):,.1f} tokens/s")
     print(f"  overhead      {median(each.overhead_ms for each in decodes):.2f} ms a request, counted in that rate")
     print(f"Follow-up turn  first token in {first_ms:.2f} ms (target {FOLLOW_UP_TARGET_MS} ms)")
     print(f"  fastest run   {1000 * min(each.first for each in turns):.2f} ms")

@@ -25,7 +25,8 @@ class Generation:
         self._text: list[str] = []
         self._ids: list[int] = []
         self._logprobs: list[Logprobs] = []
-        self._verdicts: list[Verdict] = []
+        self._steps, self._within_step = 0, False
+        self._predicted = {True: 0, False: 0}  # Drafts from the prediction, by whether they were accepted.
         self._batches: Generator[Tokens, None, None] | None = None
         self._cached = 0
         self._queued_at = time.perf_counter()
@@ -71,17 +72,19 @@ class Generation:
         self._text.append(text)
         self._ids += delta.token_ids
         self._logprobs += delta.logprobs
-        self._verdicts += verdicts
+        self._steps, self._within_step = self._steps + drafted.count(False), drafted[-1]
+        for verdict in verdicts:  # Counted as they come: at the end the reader would wait for it.
+            self._predicted[verdict.drafted] += verdict.predicted
         self.mailbox.put(delta)
 
     def _result(self) -> Result:
         # Tokens that arrived together with the first took time too, which only the device's clock saw.
         seconds = self._last_at - self._first_at + self._first_batch_seconds
         rate = (len(self._ids) - 1) / seconds if len(self._ids) > 1 and seconds > 0 else None
-        peak, verdicts = self._info.peak_bandwidth, self._verdicts
+        peak = self._info.peak_bandwidth
         # A step's last token was not drafted, unless a stop string cut the step short.
-        steps = len(verdicts) - sum(verdict.drafted for verdict in verdicts[:-1])
-        reads = len(verdicts) if speculation_note(self._info.backend) else steps
+        steps = self._steps + self._within_step
+        reads = len(self._ids) if speculation_note(self._info.backend) else steps
         parts = self._answer.parts(text := "".join(self._text))
         return Result(
             text=text,
@@ -102,8 +105,8 @@ class Generation:
             logprobs=tuple(self._logprobs),
             speculated=self._job.speculate,
             steps=steps,
-            accepted_prediction_tokens=sum(verdict.predicted for verdict in verdicts if verdict.drafted),
-            rejected_prediction_tokens=sum(verdict.predicted for verdict in verdicts if not verdict.drafted),
+            accepted_prediction_tokens=self._predicted[True],
+            rejected_prediction_tokens=self._predicted[False],
         )
 
     def _finish_reason(self) -> FinishReason:

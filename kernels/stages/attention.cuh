@@ -3,31 +3,10 @@
 #include "newest.cuh"
 #include "tile.cuh"
 
-// One unit of one node, over one split.
-struct Task {
-  int node;
-  Spread spread;
-  int unit;
-  int split;
-
-  DEVICE Task(int node, const Spread& spread, u32 index)
-      : node(node), spread(spread), unit(index % kUnits), split(index / kUnits) {}
-  DEVICE int first_head() const { return unit * kUnitHeads; }
-  DEVICE int kv_head() const { return first_head() / (kHeads / kKvHeads); }
-  DEVICE int first_tile(const State& state) const { return state.warp * spread.splits + split; }
-  // The last split has the fewest tiles, so it takes the node's own position too.
-  DEVICE bool has_newest() const { return split == spread.splits - 1; }
-};
-
-template <int Width, class Work>
-DEVICE void for_own_tasks(const Spreads<Width>& spreads, Work work) {
-  spreads.for_own_tasks([&](int node, const Spread& spread, int index) { work(Task(node, spread, index)); });
-}
-
 // Starts this block's first keys and values on their way to L2, a stage before they are needed.
 template <int Width>
 DEVICE void prefetch_cache(const State& state, const Spreads<Width>& spreads, int layer) {
-  for_own_tasks(spreads, [&](const Task& task) {
+  spreads.for_own_tasks([&](const Task& task) {
     const Cached cached(state, node_at<Width>(state, task.node), task.spread, layer, task.kv_head());
     UNROLL for (int i = 0; i < kTilesAhead; i++) {
       const int tile = task.first_tile(state) + i * kWarps * task.spread.splits;
@@ -144,6 +123,6 @@ DEVICE void attend_split(State& state, const Task& task, int layer) {
 
 template <int Width>
 DEVICE void attend(State& state, const Spreads<Width>& spreads, int layer) {
-  for_own_tasks(spreads, [&](const Task& task) { attend_split<Width>(state, task, layer); });
+  spreads.for_own_tasks([&](const Task& task) { attend_split<Width>(state, task, layer); });
   spreads.for_wide_nodes([&](int node, const Spread& spread) { merge_wide(state, node, spread); });
 }

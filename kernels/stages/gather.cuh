@@ -3,6 +3,9 @@
 #include "../mail.cuh"
 
 template <int Width>
+constexpr int kGroups = ceil_div(Width, 4);  // Of four nodes, which share a tensor-core instruction.
+
+template <int Width>
 DEVICE u16* input_of(int node) {
   return shared().x + (Width == 1 ? 0 : node * kInputPitch);
 }

@@ -15,7 +15,7 @@ DEVICE float pool_squares(float squares, int group) {
 
 template <int Width>
 struct Normed {
-  float squares[ceil_div(Width, 4)];  // This lane's, for each group of nodes. A narrow format has pooled them already.
+  float squares[kGroups<Width>];  // This lane's, for each group of nodes. A narrow format has pooled them already.
 
   DEVICE Factors settle() const {
     if constexpr (Half::kNarrowRange) {
@@ -23,7 +23,7 @@ struct Normed {
       const auto undo = [](int node) { return ptx::divide(1, range_scale(shared().squares[node % Width][warp()])); };
       return {undo(lane() % 4), undo(lane() % 4 + 4)};
     } else {
-      UNROLL for (int group = 0; group < ceil_div(Width, 4); group++) pool_squares<Width>(squares[group], group);
+      UNROLL for (int group = 0; group < kGroups<Width>; group++) pool_squares<Width>(squares[group], group);
       return {1, 1};
     }
   }

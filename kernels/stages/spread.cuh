@@ -31,6 +31,21 @@ struct alignas(16) Spread {
   DEVICE u32 wide_tag() const { return tags & 1; }
 };
 
+struct Task {
+  int node;
+  Spread spread;
+  int unit;
+  int split;
+
+  DEVICE Task(int node, const Spread& spread, u32 index)
+      : node(node), spread(spread), unit(index % kUnits), split(index / kUnits) {}
+  DEVICE int first_head() const { return unit * kUnitHeads; }
+  DEVICE int kv_head() const { return first_head() / (kHeads / kKvHeads); }
+  DEVICE int first_tile(const State& state) const { return state.warp * spread.splits + split; }
+  // The last split has the fewest tiles, so it takes the node's own position too.
+  DEVICE bool has_newest() const { return split == spread.splits - 1; }
+};
+
 DEVICE int window_of(const State& state, int layer) { return kSliding ? state.launch.windows[layer] : 0; }
 DEVICE Spread& planned_spread(int node) { return view<Spread>(&shared().agenda.spreads[node]); }
 
@@ -73,12 +88,11 @@ struct Spreads {
   DEVICE int most_narrow_splits() const {
     return Width == 1 ? only.narrow_splits() : agreed(shared().agenda.most_narrow_splits);
   }
-  // Calls work(node, spread, index among the node's tasks).
   template <class Work>
   DEVICE void for_own_tasks(Work work) const {
     for_nodes(shared().agenda.busy, [&](int node, const Spread& spread) {
       int index = Width == 1 ? ptx::block() : agreed(shared().agenda.first_tasks[node]);
-      ROLLED for (; index < kUnits * spread.splits; index += kBlocks) work(node, spread, index);
+      ROLLED for (; index < kUnits * spread.splits; index += kBlocks) work(Task(node, spread, index));
     });
   }
   template <class Work>

@@ -7,9 +7,6 @@
 #pragma once
 #include "gather.cuh"
 
-template <int Width>
-constexpr int kGroups = ceil_div(Width, 4);
-
 template <class M>
 struct Operands {
   static constexpr int kRegisters = 4 * M::kParts * M::kHalves + 2 * M::Format::kScaled;

@@ -32,7 +32,7 @@ class Decoder:
         device, wide = runtime.device, plan.width > 1
         self.width, self.flying = plan.width, list[Sequence]()  # The running launch's sequences.
         self.budget_ns = _BUDGET_WITH_WATCHDOG_NS if plan.gpu.watchdog else _BUDGET_NS
-        self.successors = empty_successors(plan.spec.vocab * wide, device)
+        self.successors = empty_successors(plan.spec.vocab, device) if wide else torch.empty(0)
         self._runtime, self._context, self._stages = runtime, len(rope), stages_of(plan.spec)
         self._kernel = runtime.compile(decode_program(plan))
         # A sequence's records end with one that stays 0.

@@ -63,6 +63,7 @@ def memory_share(run: Json, _: object) -> float:
 
 # Routing that keeps to a few experts would be served from L2, and its speed would not count.
 SPREAD = Target("spread", lambda run, _: run["routing"]["effective_experts"] / run["routing"]["experts"], 0.6)
+CHEAP_MISS = at_least("speedup", 0.97)
 CONTEXT_TARGETS = {2048: [first_token(35)], 8192: [rate(780)], 32_000: [at_least("bandwidth_share", 0.7)]}
 GROUPS: dict[str, dict[str, list[Target]]] = {
     "decode": {
@@ -84,8 +85,7 @@ GROUPS: dict[str, dict[str, list[Target]]] = {
         f"{QWEN} --weights fp8 --workload edit": [rate(3500)],
         f"{SMOL} --workload prompts": [rate(3700), at_least("speedup", 1.25)],
         f"{SMOL} --workload edit": [rate(8000)],
-        f"{SMOL} --workload miss": [at_least("speedup", 0.97)],
-        f"{QWEN} --workload miss": [at_least("speedup", 0.97)],
+        **{f"{model} --workload miss": [CHEAP_MISS] for model in (SMOL, QWEN, f"{QWEN} --weights int4")},
     },
     "compare": {f"{QWEN} --compare": [Target("of compiled", over_compiled, 1.6)], f"{SMOL} --compare": []},
     "experts": {
@@ -95,14 +95,15 @@ GROUPS: dict[str, dict[str, list[Target]]] = {
         "--shape gpt-oss-120b --compare": [rate(380), SPREAD],
     },
     "experts-shared": {
-        f"{shape} {options} --runs 1 --tokens 400": targets
+        f"{shape} {options} --runs 3": targets
         for shape in (CODER, OSS)
         for options, targets in {
             "--workload edit": [at_least("speedup", 1)],
-            "--workload miss": [at_least("speedup", 0.97)],
+            "--workload miss": [CHEAP_MISS],
             **{f"--batch {n}": [] for n in (2, 4, 8)},
         }.items()
-    },
+    }
+    | {"--shape gpt-oss-120b --workload miss --runs 3": [CHEAP_MISS]},
 }
 
 

@@ -6,6 +6,7 @@ import random
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from statistics import median
 
 from monokernel import Engine, Request
@@ -16,12 +17,13 @@ from monokernel.shapes import SHAPES
 from monokernel.weights import RandomWeights
 
 
-def compile_seconds(spec):
+def compile_seconds(spec, *, wide):
     runtime = CudaRuntime()
     runtime._cupy.clear_memo()  # Leaves only the cache on disk, as a new process would find it.
     plan, start = Plan(spec, runtime.gpu), time.perf_counter()
+    programs = [repack_program(plan), decode_program(plan), *[decode_program(widest(plan))] * wide]
     with ThreadPoolExecutor() as pool:  # Side by side, as the backend does.
-        list(pool.map(runtime.compile, [repack_program(plan), decode_program(plan), decode_program(widest(plan))]))
+        list(pool.map(runtime.compile, programs))
     return time.perf_counter() - start
 
 
@@ -43,7 +45,11 @@ def main():
     shape = parser.parse_args().shape
     with tempfile.TemporaryDirectory() as folder:
         os.environ.update(CUPY_CACHE_DIR=folder, CUDA_CACHE_DISABLE="1")
-        print(f"Compile: {compile_seconds(SHAPES[shape]):.2f} s afresh, {compile_seconds(SHAPES[shape]):.3f} s cached")
+        for name, wide in (("without speculation or batches", False), ("with them", True)):
+            for entry in Path(folder).iterdir():
+                entry.unlink()
+            fresh, cached = (compile_seconds(SHAPES[shape], wide=wide) for _ in range(2))
+            print(f"Compile, {name}: {fresh:.2f} s afresh, {cached:.3f} s cached")
         engine = Engine._from_weights(RandomWeights(SHAPES[shape]), name=shape, backend="monokernel", context=8192)
     engine.generate(Request([1] * 4000, max_tokens=2))
     for phase, prompt_tokens, seconds in (("decoding", 2, 0.02), ("prefill", 6000, 0.005)):

@@ -125,6 +125,12 @@ class Plan:
         return min(32, (self.gpu.shared_bytes - self._workspace_bytes) // self.slot_bytes)
 
     @property
+    def slots_in_flight(self) -> int:
+        tuning = self.tuning
+        kilobytes = tuning.in_flight_kb if self.width == 1 else min(tuning.in_flight_kb, tuning.wide_in_flight_kb)
+        return min(kilobytes * 1024 // self.slot_bytes, self.slots)
+
+    @property
     def shared_bytes(self) -> int:
         return self._workspace_bytes + self.slots * self.slot_bytes
 

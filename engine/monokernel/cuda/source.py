@@ -53,7 +53,7 @@ def decode_program(plan: Plan) -> Program:
         "ahead": plan.tuning.ahead if plan.bulk_copies else plan.tuning.portable_ahead,
         "pace_cycles": plan.tuning.pace_cycles * plan.slot_bytes // plan.tuning.slot_bytes,
         "slots": plan.slots,
-        "in_flight": min(plan.tuning.in_flight_kb * 1024 // plan.slot_bytes, plan.slots),
+        "in_flight": plan.slots_in_flight,
         "slot_bytes": plan.slot_bytes,
         "unit_heads": plan.unit_heads,
         "narrow_splits": plan.narrow_splits,

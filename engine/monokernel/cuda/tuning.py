@@ -23,6 +23,7 @@ class Tuning:
     # The feeder.
     slot_bytes: int = 16384
     in_flight_kb: int = 32  # Copies under way at once. More would queue in front of the hand-offs.
+    wide_in_flight_kb: int = 48  # The most in the wide build, whose ring is shorter.
     ahead: int = 0  # Slots' worth of weights to prefetch into L2 while the ring is full.
     portable_ahead: int = 0  # The same without bulk copies. It gained nothing, and small cards have a small L2.
     prefetch_bytes: int = 64  # That one of those prefetches is taken to bring.
@@ -79,9 +80,10 @@ def _by_size(spec: ModelSpec) -> Tuning:
     return Tuning(
         register_level=level,
         whole_graph_tokens=graphed,
-        ahead=8,
+        ahead=16 if spec.experts else 12,
         in_flight_kb=48,
-        hinted=True,
+        hinted=spec.layer_format != "int4" or spec.experts is not None,
         hint_slack=32,
+        wide_holds_addresses=spec.head_dim <= 64 or spec.experts is not None,
         wide_batch_rows=32,
     )

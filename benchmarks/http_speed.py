@@ -59,14 +59,14 @@ def decode_runs(client: Client, tokens: int, runs: int) -> list[Run]:
     return [run(client, TEXT, body) for _ in range(runs + 1)][1:]
 
 
-def follow_up_runs(client: Client, cached: int, runs: int) -> list[Run]:
+def follow_up_runs(client: Client, cached: int, runs: int, *, speculate: bool) -> list[Run]:
     """A conversation of code grows to `cached` tokens; each timed turn then adds the last answer and a question."""
-    numbers = random.Random(0)
+    numbers = random.Random(speculate)  # Neither conversation finds the other in the cache.
     messages: list[Json] = []
 
     def turn(question: str) -> Run:
         messages.append({"role": "user", "content": question})
-        answer = run(client, CHAT, {"messages": messages, "max_tokens": 8})
+        answer = run(client, CHAT, {"messages": messages, "max_tokens": 8, "speculate": speculate})
         messages.append({"role": "assistant", "content": answer.text})
         return answer
 
@@ -76,6 +76,18 @@ def follow_up_runs(client: Client, cached: int, runs: int) -> list[Run]:
     while turn(f"Review this:\n{code()}").usage["prompt_tokens"] < cached:
         pass
     return [turn(f"Test {index} still fails. What should I change?") for index in range(runs + 1)][1:]
+
+
+def report_turns(name: str, turns: list[Run]) -> float:
+    """Returns the median time to the first token, in milliseconds."""
+    first_ms = 1000 * median(each.first for each in turns)
+    cached = median(each.usage["prompt_tokens_details"]["cached_tokens"] for each in turns)
+    prompt = median(each.usage["prompt_tokens"] for each in turns)
+    print(f"Follow-up turn  {name}: first token in {first_ms:.2f} ms (target {FOLLOW_UP_TARGET_MS} ms)")
+    print(f"  fastest run   {1000 * min(each.first for each in turns):.2f} ms")
+    print(f"  in the engine {median(each.timings['first_token_ms'] for each in turns):.2f} ms")
+    print(f"  prompt        {prompt:,.0f} tokens, {cached:,.0f} of them cached")
+    return first_ms
 
 
 def main() -> int:
@@ -99,23 +111,19 @@ def main() -> int:
     with serving([*program, "serve", *engine]) as client:
         (model,) = json.loads(client.get("/v1/models"))["data"]
         decodes = decode_runs(client, args.tokens, args.runs)
-        turns = follow_up_runs(client, args.cached, args.runs)
+        turns = {"without speculation": follow_up_runs(client, args.cached, args.runs, speculate=False)}
+        if model["speculation"]:
+            turns["with speculation"] = follow_up_runs(client, args.cached, args.runs, speculate=True)
 
     rate = median(each.tokens_per_second for each in decodes)
     share = rate / bench["tokens_per_second"]
-    first_ms = 1000 * median(each.first for each in turns)
-    cached = median(each.usage["prompt_tokens_details"]["cached_tokens"] for each in turns)
-    prompt = median(each.usage["prompt_tokens"] for each in turns)
     print(f"{model['id']}: {model['backend']} on {model['device']}, {model['weights']}; medians of {args.runs}")
-    print(f"One request at a time, without speculation, on a server that batches up to {model['max_batch']}")
+    print(f"One request at a time, speculating only where stated; the server batches up to {model['max_batch']}")
     print(f"bench           {bench['tokens_per_second']:,.1f} tokens/s over {args.tokens} tokens ({bench['backend']})")
     print(f"HTTP            {rate:,.1f} tokens/s, {share:.1%} of bench (target {SHARE_TARGET:.0%})")
     print(f"  in the engine {median(each.timings['tokens_per_second'] for each in decodes):,.1f} tokens/s")
     print(f"  overhead      {median(each.overhead_ms for each in decodes):.2f} ms a request, counted in that rate")
-    print(f"Follow-up turn  first token in {first_ms:.2f} ms (target {FOLLOW_UP_TARGET_MS} ms)")
-    print(f"  fastest run   {1000 * min(each.first for each in turns):.2f} ms")
-    print(f"  in the engine {median(each.timings['first_token_ms'] for each in turns):.2f} ms")
-    print(f"  prompt        {prompt:,.0f} tokens, {cached:,.0f} of them cached")
+    first_ms = max(report_turns(name, runs) for name, runs in turns.items())
     return int(share < SHARE_TARGET or first_ms > FOLLOW_UP_TARGET_MS)
 
 

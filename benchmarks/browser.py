@@ -3,7 +3,6 @@
 import argparse
 import json
 import os
-import shutil
 import socket
 import subprocess
 import sys
@@ -15,6 +14,7 @@ from math import nan
 from pathlib import Path
 from statistics import median
 
+from chromium import launch_chromium
 from playwright.sync_api import Browser, Page, sync_playwright
 from playwright.sync_api import TimeoutError as PlaywrightTimeout
 
@@ -130,8 +130,7 @@ def main() -> int:
     cases = [(shape, rate) for shape in args.shapes for rate in RATES]
     ours, plain = {}, {}
     with sync_playwright() as playwright:
-        installed = shutil.which("chromium") or shutil.which("chromium-headless-shell")
-        browser = playwright.chromium.launch(executable_path=os.environ.get("CHROMIUM") or installed)
+        browser = launch_chromium(playwright)
         print(f"Chromium {browser.version}, {os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}. Times are in ms.")
         print("design            text      asked  reached  turn  first paint  last token  formatted")
         with site("playground") as server:

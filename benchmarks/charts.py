@@ -2,13 +2,13 @@
 
 import argparse
 import json
-import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import plotly.graph_objects as go
+from chromium import launch_chromium
 from playwright.sync_api import sync_playwright
 
 from monokernel.bench.report import subject
@@ -52,8 +52,7 @@ def draw(description: str | None, varying: str, figure: Callable[[list[Run]], go
         margin={"l": 70, "r": 50, "t": 80, "b": 50},
     )
     with sync_playwright() as playwright:
-        installed = shutil.which("chromium-headless-shell") or shutil.which("chromium")
-        browser = playwright.chromium.launch(executable_path=installed)
+        browser = launch_chromium(playwright)
         page = browser.new_page(viewport={"width": 860, "height": 440})
         page.set_content(chart.to_html(config={"staticPlot": True}, default_height="420px"))
         page.wait_for_selector(".scatterlayer .point")

@@ -21,7 +21,9 @@ def compile_seconds(spec, *, wide):
     runtime = CudaRuntime()
     runtime._cupy.clear_memo()  # Leaves only the cache on disk, as a new process would find it.
     plan, start = Plan(spec, runtime.gpu), time.perf_counter()
-    programs = [repack_program(plan), decode_program(plan), *[decode_program(widest(plan))] * wide]
+    programs = [repack_program(plan), decode_program(plan)]
+    if wide:
+        programs.append(decode_program(widest(plan)))
     with ThreadPoolExecutor() as pool:  # Side by side, as the backend does.
         list(pool.map(runtime.compile, programs))
     return time.perf_counter() - start

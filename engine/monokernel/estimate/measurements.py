@@ -37,5 +37,5 @@ def read_rows(path: Path = SHIPPED) -> list[Row]:
 
 def write_rows(path: Path, rows: Sequence[Row]) -> None:
     """A row a line, so that a diff shows which changed."""
-    lines = ",\n".join(json.dumps(asdict(row) | {"tokens_per_second": float(row.tokens_per_second)}) for row in rows)
+    lines = ",\n".join(json.dumps(asdict(row)) for row in rows)
     path.write_text(f'{json.dumps(_HEADER)[:-1]}, "rows": [\n{lines}\n]}}\n', encoding="utf-8")

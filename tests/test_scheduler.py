@@ -1,5 +1,6 @@
 """Queueing, cancelling and failing, through the engine."""
 
+import gc
 import subprocess
 import sys
 import threading
@@ -228,11 +229,19 @@ def test_close_cancels_the_running_and_refuses_the_rest():
             refused()
 
 
-def test_an_engine_lives_as_long_as_its_streams_and_no_longer():
-    before = set(threading.enumerate())
+def test_an_engine_lives_as_long_as_its_streams_and_no_longer(monkeypatch):
+    started, start = [], threading.Thread.start
+
+    def watched(thread):
+        started.append((threading.current_thread(), thread))
+        start(thread)
+
+    gc.collect()
+    monkeypatch.setattr(threading.Thread, "start", watched)
     backend = ScriptedBackend(repeat(97), rate=2000)
     stream = scripted_engine(backend).stream(Request("Hi", max_tokens=20))
-    (worker,) = set(threading.enumerate()) - before
+    # What earlier tests left running may start threads too.
+    (worker,) = (thread for parent, thread in started if parent is threading.current_thread())
     assert result_of(stream).text == "a" * 20
     backend = weakref.ref(backend)
     del stream

@@ -139,6 +139,22 @@ def test_logprobs_are_the_same_with_drafts(rig):
     assert scores[0] == scores[1]
 
 
+@pytest.mark.parametrize(("length", "builds"), [(4, ["wide", "plain"]), (1, ["plain"]), (9, ["plain"])])
+def test_a_lone_plain_request_takes_the_wide_build_only_for_what_prefill_left(rig, monkeypatch, length, builds):
+    plain, launches = job(rig, length, 6, PICKY, vocab=POISON), []
+    alone, _ = recording(rig.backend, plain, 8 * (length == 9))
+    rig.backend.decoder.run([alone])
+    for name, decoder in (("plain", rig.backend.decoder), ("wide", rig.backend.wide)):
+
+        def watched(arguments, name=name, kernel=decoder._kernel):
+            launches.append((name, arguments.sequences[0].end))
+            kernel(arguments)
+
+        monkeypatch.setattr(decoder, "_kernel", watched)
+    assert answer(rig, plain)[0] == alone.tokens[length:]
+    assert list(dict.fromkeys(launches)) == [(name, length + 5 * (name == "plain")) for name in builds]
+
+
 def test_eight_requests_of_any_kind_get_the_text_that_each_gets_alone(rig):
     kinds = [{}, {"sampling": PICKY}, {"speculate": True}, {"sampling": Sampling(), "logprobs": 1}]
     lengths = (1, 3, 9, 30, 46, 70, 2, 15)

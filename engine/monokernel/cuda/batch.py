@@ -5,13 +5,16 @@ import time
 from ..backend import Tokens
 from .decoder import POLL_SECONDS, Decoder
 from .prices import Prices
-from .sequence import Sequence
+from .sequence import MOST_STEPS, Sequence
 
 _PRICED_AHEAD = 128  # Positions: a launch's price is that of a little way into it.
 
 
 class Batch:
-    """For one thread. A sequence that is alone and drafts nothing gets the plain build, which has the longer ring."""
+    """For one thread. A sequence that is alone and drafts nothing gets the plain build, which has the longer ring.
+
+    What prefill left of its prompt first goes through the wide one, several tokens a step.
+    """
 
     def __init__(self, plain: Decoder, wide: Decoder | None, prices: Prices) -> None:
         self.sequences: list[Sequence] = []
@@ -44,7 +47,11 @@ class Batch:
                 time.sleep(POLL_SECONDS)
 
     def _launch(self) -> None:
-        if wanted := [each for each in self.sequences if not each.done and not each.job.cancelled.is_set()]:
-            self._current = self._wide if len(wanted) > 1 or wanted[0].job.speculate else self._plain
-            position = sum(each.held for each in wanted) // len(wanted) + _PRICED_AHEAD
-            self._current.start(wanted, self.prices.at(position, len(wanted)))
+        wanted = [each for each in self.sequences if not each.done and not each.job.cancelled.is_set()]
+        if not wanted:
+            return
+        lone, unfed = len(wanted) == 1 and not wanted[0].job.speculate, len(wanted[0].tokens) - wanted[0].held
+        self._current = self._plain if lone and unfed == 1 else self._wide
+        position = sum(each.held for each in wanted) // len(wanted) + _PRICED_AHEAD
+        steps = unfed if lone and self._current is not self._plain else MOST_STEPS
+        self._current.start(wanted, self.prices.at(position, len(wanted)), most_steps=steps)

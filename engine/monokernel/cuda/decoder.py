@@ -58,8 +58,14 @@ class Decoder:
         """Of a traced build's latest step."""
         return Profile.from_trace(self._tensors["trace"], self._stages)
 
-    def start(self, sequences: list[Sequence], price: Price = NOMINAL_PRICE, width: int | None = None) -> None:
-        """The launch ends by itself when one of the sequences does, or when it has had its time."""
+    def start(
+        self,
+        sequences: list[Sequence],
+        price: Price = NOMINAL_PRICE,
+        width: int | None = None,
+        most_steps: int = MOST_STEPS,
+    ) -> None:
+        """The launch ends by itself once a sequence ends or moves `most_steps` positions, or it has had its time."""
         launch = Launch(
             **{name: tensor.data_ptr() for name, tensor in self._tensors.items()},
             mail=self.mail.data_ptr(),
@@ -74,7 +80,7 @@ class Decoder:
             count=len(sequences),
         )
         for index, sequence in enumerate(sequences):
-            launch.sequences[index] = argument = sequence.argument(self._records[index].ctypes.data)
+            launch.sequences[index] = argument = sequence.argument(self._records[index].ctypes.data, most_steps)
             if not argument.first < argument.end <= self._context or not index < launch.width <= self.width:
                 raise ValueError(f"sequence {index}, at positions {argument.first} to {argument.end}, does not fit")
         self._records[: len(sequences)] = 0

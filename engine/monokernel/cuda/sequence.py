@@ -47,7 +47,7 @@ class Sequence:
     def done(self) -> bool:
         return self.held == self._end or self.error is not None
 
-    def argument(self, records: int) -> arguments.Sequence:
+    def argument(self, records: int, most_steps: int) -> arguments.Sequence:
         """For the next launch. `records` is the address of MOST_STEPS zeroed words of host memory."""
         job, sampling, self._first = self.job, self.job.sampling, self.held
         steps = _SPECULATING_STEPS if job.speculate else MOST_STEPS
@@ -64,7 +64,7 @@ class Sequence:
             records=records,
             seed=sampling.seed,
             first=self.held,
-            end=min(self._end, self.held + steps),
+            end=min(self._end, self.held + min(steps, most_steps)),
             known=len(self.tokens),
             predicted=len(job.prediction),
             vocab=job.vocab,

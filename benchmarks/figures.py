@@ -93,6 +93,7 @@ GROUPS: dict[str, dict[str, list[Target]]] = {
         f"{CODER} --weights fp8 --compare": [rate(600), SPREAD],
         f"{OSS} --compare": [rate(550), SPREAD],
         "--shape gpt-oss-120b --compare": [rate(380), SPREAD],
+        **{f"{shape} --context 2048 --runs 3": [] for shape in (CODER, OSS)},
     },
     "experts-shared": {
         f"{shape} {options} --runs 3": targets

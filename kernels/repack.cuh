@@ -1,25 +1,15 @@
-// Moves matrices between plain rows and the blocks' streams: in at load, and out again as 16-bit weights, a layer or
-// a few experts at a time, for prefill. The streams are the only lasting copy.
+// Moves matrices between plain rows and the blocks' streams: in at load, and out again as 16-bit weights, a layer at
+// a time, for prefill. The streams are the only lasting copy.
 #pragma once
 #include "layout.cuh"
 
 struct Repack {
   char* streams;
-  PlainRows plain;  // One after another: a layer's matrices, or each expert's two, or the LM head.
+  PlainRows plain;  // One after another: a layer's matrices, or an expert's two, or the LM head.
   char* router;     // A layer's, in 16 bits whatever the format of the others.
   int layer;        // kLayers stands for the LM head.
   int pack;
-  int count;  // Of `experts`; 0 stands for the layer's own matrices.
-  int experts[kUnpackedExperts];
-};
-
-struct GlobalMemory {
-  const char* base;
-
-  template <int N>
-  DEVICE Words<N> read(u32 offset) const {
-    return view<Words<N>>(base + offset);
-  }
+  int expert;  // -1 stands for the layer's own matrices.
 };
 
 // A warp takes a step at a time; kRepackShares thread blocks share each stream. `pieces` counts those of the
@@ -56,14 +46,11 @@ DEVICE void repack_matrix(bool pack, const PlainRows& plain, char*& stream, u64&
 KERNEL(kRepackThreads) repack(BY_VALUE Repack job) {
   const int block = ptx::block() / kRepackShares;
   u64 pieces = 0;
-  if (kRouted && job.count) {
-    ROLLED for (int i = 0; i < job.count; i++) {
-      char* expert = job.streams + expert_start(job.layer, job.experts[i]);
-      char *gate_up = expert + GateUp::bytes_before(block), *down = expert + down_within_expert(block);
-      repack_matrix<GateUp>(job.pack, job.plain, gate_up, pieces);
-      repack_matrix<Down>(job.pack, job.plain, down, pieces);
-    }
-    return;
+  if (kRouted && job.expert >= 0) {
+    char* expert = job.streams + expert_start(job.layer, job.expert);
+    char *gate_up = expert + GateUp::bytes_before(block), *down = expert + down_within_expert(block);
+    repack_matrix<GateUp>(job.pack, job.plain, gate_up, pieces);
+    return repack_matrix<Down>(job.pack, job.plain, down, pieces);
   }
   char* stream = job.streams + stream_start(block) + static_cast<u64>(job.layer) * layer_bytes(block);
   if (job.layer == kLayers) return repack_matrix<Head>(job.pack, job.plain, stream, pieces);

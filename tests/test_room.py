@@ -67,8 +67,8 @@ def test_the_spec_that_is_sized_is_the_one_that_loads(spec, format, name):
 
 def test_the_refusal_names_the_need_what_is_free_and_a_format_that_fits(gpu):
     assert gpu(24, CODER) == (
-        "M needs 65.8 GB of GPU memory in 16 bits with a context of 32,768 tokens, and The card has 24.0 GB free; "
-        "it would fit with --weights int4 (22.5 GB)"
+        "M needs 65.6 GB of GPU memory in 16 bits with a context of 32,768 tokens, and The card has 24.0 GB free; "
+        "it would fit with --weights int4 (22.3 GB)"
     )
     assert "--weights fp8" in gpu(40, CODER)
     assert "no --weights or --context would" in gpu(48, OSS)

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 
 from .spec import ModelSpec
 
-UNPACKED_EXPERTS = 16  # How many prefill holds in 16 bits at once.
 _SPARE_BYTES = 600 << 20  # For prefill's activations and the libraries' workspaces,
 _ROUTING_BYTES = 600 << 20  # and as much again for its tokens grouped by expert.
 _CONTEXT_STEP = 256  # A suggested context is a multiple of this.
@@ -19,14 +18,12 @@ def cache_bytes(spec: ModelSpec, context: int) -> int:
 def working_bytes(spec: ModelSpec) -> int:
     experts = spec.experts
     mlp = 3 * spec.intermediate if experts is None or experts.dense_layers else 0
-    expert = 3 * spec.hidden * experts.intermediate if experts else 0
-    return prefill_bytes(spec.hidden * (spec.qkv_dim + spec.q_dim + mlp), expert)
+    return prefill_bytes(spec.hidden * (spec.qkv_dim + spec.q_dim + mlp), routed=experts is not None)
 
 
-def prefill_bytes(dense_values: int, expert_values: int) -> int:
-    """A layer's dense matrices twice over in 16 bits, and some of its experts. The counts are of one of each."""
-    routing = _ROUTING_BYTES + 2 * UNPACKED_EXPERTS * expert_values if expert_values else 0
-    return _SPARE_BYTES + 2 * 2 * dense_values + routing
+def prefill_bytes(dense_values: int, routed: bool) -> int:
+    """It holds one layer's dense matrices, of this many values, twice over in 16 bits."""
+    return _SPARE_BYTES + 2 * 2 * dense_values + routed * _ROUTING_BYTES
 
 
 def kernel_bytes(spec: ModelSpec, context: int) -> int:

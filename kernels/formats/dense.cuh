@@ -11,6 +11,16 @@ struct PlainRows {
   unsigned char* zeros;  // One for each step.
 };
 
+// What a format loads from, when that is not the ring.
+struct GlobalMemory {
+  const char* base;
+
+  template <int N>
+  DEVICE Words<N> read(u32 offset) const {
+    return view<Words<N>>(base + offset);
+  }
+};
+
 // An operand takes a row's pairs of columns in the order 0, 2, 1, 3. This is its own inverse.
 DEVICE Words<4> operand_order(const Words<4>& w) {
   return {w.at[0], w.at[2], w.at[1], w.at[3]};

@@ -9,7 +9,7 @@ import pytest
 
 from monokernel.cuda.plan import Plan, widest
 from monokernel.cuda.probe import Gpu
-from monokernel.cuda.source import decode_program, repack_program
+from monokernel.cuda.source import decode_program, expert_product_program, repack_program
 from monokernel.precision import quantised_spec
 from monokernel.shapes import SHAPES
 
@@ -39,7 +39,12 @@ PLANS = {
 }
 
 
-BUILDS = {"plain": decode_program, "wide": lambda plan: decode_program(widest(plan)), "repack": repack_program}
+BUILDS = {
+    "plain": decode_program,
+    "wide": lambda plan: decode_program(widest(plan)),
+    "repack": repack_program,
+    "experts": expert_product_program,
+}
 # A wide build takes three times as long. Between them, these have every stage, format and feeder.
 ALWAYS_WIDE = {
     *("smollm2-135m", "qwen2.5-coder-1.5b", "qwen3-coder-30b-a3b", "gpt-oss-20b"),
@@ -50,6 +55,7 @@ CASES = [
     pytest.param(name, build, marks=ON_FEW_CORES if build == "wide" and name not in ALWAYS_WIDE else [])
     for name in PLANS
     for build in BUILDS
+    if build != "experts" or PLANS[name].spec.experts
 ]
 
 
@@ -71,7 +77,7 @@ def test_compiles_with_no_spill_stack_or_warning(logs, name, build):
     stack, stores, loads = map(int, re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", log))
     assert widest(PLANS[name]).width > 1
     assert "warning" not in log
-    if build != "repack" and PLANS[name].gpu.capability < (9, 0):
+    if build in ("plain", "wide") and PLANS[name].gpu.capability < (9, 0):
         assert stack <= (128 if build == "wide" else 48), log  # Ampere and Ada: see docs/kernel.md.
     else:
         assert (stack, stores, loads) == (0, 0, 0), log

@@ -21,16 +21,16 @@ CLOSE_SCORES = 0.08  # Scores spread by about 1, and rounding moves them as it d
 
 def kernels_choices(rig, tokens, prefilled, monkeypatch):
     """The logits from `prefilled`, and [layer][position] the experts that prefill and the kernel chose."""
-    backend, route, chosen = rig.backend, experts.route, [[] for _ in range(rig.spec.layers)]
-    layers = iter(chosen)
+    backend, chosen = rig.backend, [[] for _ in range(rig.spec.layers)]
+    run_layer = backend.prefill._layer
 
-    def watched(*arguments):
-        ids, weights = route(*arguments)
-        next(layers).extend(ids.tolist())
-        return ids, weights
+    def watched(index, cache, start, count, *halves):
+        run_layer(index, cache, start, count, *halves)
+        if index < rig.spec.layers - 1:
+            chosen[index] += backend.prefill.experts.chosen[:count].tolist()
 
     with monkeypatch.context() as patch:
-        patch.setattr(experts, "route", watched)
+        patch.setattr(backend.prefill, "_layer", watched)
         patch.setattr(backend.decoder, "budget_ns", 0)
         sequence, logits = recording(backend, Job(tokens, 1, Sampling(), rig.spec.vocab), prefilled)
         while not sequence.done:

@@ -15,7 +15,7 @@ from dataclasses import replace
 from monokernel.quantise import quantise
 from monokernel.request import Sampling
 from monokernel.weights import RandomWeights
-from tests.cuda.rig import CARDS, Rig, gpu_as, make_spec, random_tokens, together
+from tests.cuda.rig import CARDS, GPT_OSS, Rig, gpu_as, make_spec, random_tokens, routed_spec, together
 spec = make_spec(552, 1111, 6, 2, 64, 1009, (0, 100), qkv_bias=True, out_bias=True, mlp_bias=True, qk_norm=True)
 """
 
@@ -23,14 +23,14 @@ EVERY_PATH = """
 from monokernel.cuda import prefill
 prefill._Recorder = lambda: lambda work: work  # Graphs need the caching allocator, which would hide overruns.
 sampling = Sampling(temperature=0.8, top_k=30, top_p=0.9, min_p=0.01, repetition_penalty=1.1)
-plain = RandomWeights(spec)
-for weights, card in [(plain, "gpu"), (plain, "small card"), (quantise(plain, "int4"), "gpu")]:
-    rig = Rig(weights, gpu_as(card), context=400, max_batch=3, wide_from=320)
-    for length in (2, 200, 396):
-        print(len(rig.generate(random_tokens(spec, length), 4, sampling, logprobs=1)), end=" ")
-    jobs = [rig.job([1, 2] * n, 6, sampling, vocab=3, speculate=True, prediction=[0, 1, 2] * 5) for n in (1, 99, 197)]
-    print(*(len(rig.generate(job.prompt, 6, sampling, vocab=3, speculate=True)) for job in jobs), end=" ")
-    print(*map(len, together(rig, jobs)), end=" ")
+mxfp4 = routed_spec(5, 2, 352, {"format": "mxfp4", "router_bias": True}, hidden=544, heads=6, vocab=1009, **GPT_OSS)
+weights = RandomWeights({"experts": routed_spec(37, 5, 333, hidden=552, vocab=1009), "mxfp4": mxfp4}.get(name, spec))
+rig = Rig(quantise(weights, "int4" if name == "int4" else None), gpu_as(card), context=400, max_batch=3, wide_from=320)
+for length in (2, 200, 396):
+    print(len(rig.generate(random_tokens(spec, length), 4, sampling, logprobs=1)), end=" ")
+jobs = [rig.job([1, 2] * n, 6, sampling, vocab=3, speculate=True, prediction=[0, 1, 2] * 5) for n in (1, 99, 197)]
+print(*(len(rig.generate(job.prompt, 6, sampling, vocab=3, speculate=True)) for job in jobs), end=" ")
+print(*map(len, together(rig, jobs)), end=" ")
 """
 
 A_BLOCK_IS_MISSING = """
@@ -54,12 +54,16 @@ def run(script, *launcher, **environment):
 
 
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer, of the CUDA toolkit")
-def test_memcheck_is_clean():
-    ours = ["--kernel-name", "kns=decode", "--kernel-name", "kns=repack"]
+@pytest.mark.parametrize(
+    ("weights", "card"),
+    [("plain", "gpu"), ("plain", "small card"), ("int4", "gpu"), ("experts", "gpu"), ("mxfp4", "gpu")],
+)
+def test_memcheck_is_clean(weights, card):
+    ours = [word for name in ("decode", "repack", "expert_product") for word in ("--kernel-name", f"kns={name}")]
     # CuPy probes the driver with calls that may fail harmlessly.
     launcher = ["compute-sanitizer", "--tool", "memcheck", "--report-api-errors", "no", *ours]
-    done = run(EVERY_PATH, *launcher, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
-    assert ("4 " * 3 + "6 " * 6) * 3 in done.stdout, done.stdout[-2000:] + done.stderr[-2000:]
+    done = run(f"name, card = {weights!r}, {card!r}" + EVERY_PATH, *launcher, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
+    assert "4 " * 3 + "6 " * 6 in done.stdout, done.stdout[-2000:] + done.stderr[-2000:]
     assert "ERROR SUMMARY: 0 errors" in done.stdout, done.stdout[-4000:]
 
 

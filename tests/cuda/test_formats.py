@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from monokernel.cuda.experts import PackedExperts
 from monokernel.cuda.packing import PackedModel
 from monokernel.cuda.plan import Plan
 from monokernel.formats.matrix import Quantised, group_count
@@ -71,20 +72,28 @@ class AnyMxfp4(PartlyQuantised):
         return matrices
 
 
-@pytest.mark.parametrize("format", ["mxfp4", "fp8", None])
-def test_unpacking_gives_exactly_the_experts_asked_for(make_runtime, format):
-    spec, runtime = routed_spec(5, 2, 192, hidden=96), make_runtime(sms=5)
+@pytest.mark.parametrize("format", ["mxfp4", "fp8", "int4", None])
+def test_prefill_multiplies_by_exactly_the_experts_picked(make_runtime, format):
+    """Inputs with a single 1 read the columns back. Experts get from no picks to more than a launch's shares hold."""
+    spec, runtime = routed_spec(7, 2, 128, hidden=96), make_runtime(sms=5)
     if format == "mxfp4":
         weights = AnyMxfp4(RandomWeights(replace(spec, experts=replace(spec.experts, format=format))))
     else:
         weights = quantise(RandomWeights(spec), format)
-    model = PackedModel(weights, Plan(weights.spec, runtime.gpu), runtime, lambda *_: None)
-    for layer, ids in enumerate([[4, 0, 2], [4]]):
-        model.unpack(layer)
-        assert torch.equal(model.layer.router, weights.layer(layer, runtime.device, model.dtype).router)
-        want = [weights.expert(layer, index, runtime.device, model.dtype) for index in ids]
-        for name, got in zip(("gate_up", "down"), model.unpack_experts(layer, ids), strict=True):
-            assert torch.equal(got, torch.stack([expert[name] for expert in want])), name
+    model, device = PackedModel(weights, Plan(weights.spec, runtime.gpu), runtime, lambda *_: None), runtime.device
+    model.unpack(1)
+    assert torch.equal(model.layer.router, weights.layer(1, device, model.dtype).router)
+
+    experts, random = PackedExperts(model, 1, runtime), torch.Generator().manual_seed(0)
+    ids = torch.arange(8, dtype=torch.int16).repeat_interleave(torch.tensor([1, 9, 0, 17, 33, 32, 131, 3]))
+    chosen = ids[torch.randperm(len(ids), generator=random)].view(-1, 2).to(device)
+    for name, (rows, columns) in expert_shapes(spec).items():
+        matrices = torch.stack([weights.expert(1, index, device, model.dtype)[name] for index in range(7)])
+        each = 1 if name == "gate_up" else 2  # Inputs a token.
+        ones = torch.arange(len(chosen) * each, device=device).view(-1, each) % columns
+        inputs = torch.eye(model.plan.mlp_shapes[name][1], dtype=model.dtype, device=device)[ones].squeeze(1)
+        got, real = experts.multiply(name, inputs, experts.group(chosen))[..., :rows], chosen < 7
+        assert torch.equal(got[real], matrices[chosen[real].long(), :, ones.expand(-1, 2)[real]]), name
 
 
 @pytest.mark.parametrize(

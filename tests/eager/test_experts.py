@@ -3,7 +3,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch.testing import assert_close
 
 from monokernel import Engine, Request
@@ -53,18 +52,6 @@ def test_grouping_fetches_each_woken_expert_once_and_changes_no_sum(family, toke
     assert counts[order].tolist() == sorted(counts[order].tolist(), reverse=True)
     assert all(len(ids) == together for ids in fetched[:-1])
     assert torch.equal(found, mix_experts(spec, layer, x, fetch, together))
-
-
-def test_an_expert_s_width_may_be_padded():
-    spec = ROUTED_SPECS["gpt_oss"]
-    layer, gate_up, down, x = one_layer(spec)
-
-    def widen(halves):
-        return F.pad(halves.unflatten(-1, (2, -1)), (0, 7)).flatten(-2)
-
-    wide = replace(layer, gate_up_bias=widen(layer.gate_up_bias))
-    found = mix_experts(spec, wide, x, lambda ids: (widen(gate_up[ids].mT).mT, F.pad(down[ids], (0, 7))), 4)
-    assert_close(found, mix_experts(spec, layer, x, lambda ids: (gate_up[ids], down[ids])), atol=1e-5, rtol=0)
 
 
 def test_of_equal_scores_the_lower_id_wins():

@@ -4,12 +4,12 @@ import ctypes
 from ctypes import c_float, c_int, c_uint64, c_void_p
 
 from ..drafting import MOST_WIDTH, PRIOR_RATES
-from ..footprint import UNPACKED_EXPERTS
 
 MOST_EOS = 8  # The host tests for any more.
 IN_PROMPT = 1 << 30
 FAULT_HAND_OFF, FAULT_WEIGHTS, FAULT_SHARED_MEMORY = 1, 2, 3
 REPACK_THREADS, REPACK_SHARES = 256, 16
+PRODUCT_THREADS, PRODUCT_SHARES, PRODUCT_TILES = 128, 4, 2
 
 
 class Sequence(ctypes.Structure):
@@ -52,6 +52,14 @@ class Repack(ctypes.Structure):
 
     _fields_ = (
         *((name, c_void_p) for name in ("streams", "values", "scales", "zeros", "router")),
-        *((name, c_int) for name in ("layer", "pack", "count")),
-        ("experts", c_int * UNPACKED_EXPERTS),
+        *((name, c_int) for name in ("layer", "pack", "expert")),
+    )
+
+
+class ExpertProduct(ctypes.Structure):
+    """kernels/expert_product.cuh describes the fields."""
+
+    _fields_ = (
+        *((name, c_void_p) for name in ("streams", "layer", "picks", "starts", "inputs", "biases", "outputs")),
+        ("down", c_int),
     )

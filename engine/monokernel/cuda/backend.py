@@ -64,13 +64,14 @@ class KernelBackend:
         self._traced: Decoder | None = None
         progress("Compiling the kernel", 1, 1)
 
-        self.prefill = Prefill(self._model, self._rope, progress)
+        self.prefill = Prefill(self._model, self._rope, runtime, progress)
         self.cache = PrefixCache(plan.spec, context, conversations, runtime.device, self._model.dtype)
         scratch, _ = self.cache.claim([0], False)
         for decoder in filter(None, (self.decoder, self.wide)):
             settle_mail(decoder, scratch, plan.spec.vocab, plan.tuning.mail_places)
         if self.wide and speculate and not prices:
             prices = measure_prices(self.wide, scratch, plan.spec.vocab)
+        self.cache.commit(scratch, [])
         self.batch = Batch(self.decoder, self.wide, prices or Prices())
         self.routed = self._model.routed.zero_() if plan.spec.experts else None
 

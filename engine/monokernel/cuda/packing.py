@@ -1,4 +1,4 @@
-"""Holds a model in the kernel's layout, and lends one layer, or a few experts, at a time back to PyTorch."""
+"""Holds a model in the kernel's layout, and lends one layer at a time, without its experts, back to PyTorch."""
 
 from collections.abc import Mapping, Sequence
 from math import prod
@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..backend import Progress
-from ..footprint import UNPACKED_EXPERTS
 from ..formats.matrix import Quantised
 from ..spec import GROUP, MX_GROUP
 from ..weights import Layer, QuantisedWeights, Weights
@@ -40,13 +39,12 @@ class PackedModel:
         if spec.tied:
             self._move([self.embedding], spec.layers, pack=True)
 
-        # One layer and a few experts in 16 bits and plain rows, padded as the kernel's are.
+        # One layer in 16 bits and plain rows, padded as the kernel's are.
         self._shapes, vectors = plan.attention_shapes | ({} if spec.experts else plan.mlp_shapes), _vector_shapes(plan)
         self._matrices, self._vectors = self._zeros(_values(self._shapes)), self._zeros(_values(vectors))
-        self._experts = self._zeros(UNPACKED_EXPERTS if spec.experts else 0, _values(plan.mlp_shapes))
-        self._room = _split(self._matrices, self._shapes) | _split(self._vectors, vectors) | {"router": self._router}
+        self.room = _split(self._matrices, self._shapes) | _split(self._vectors, vectors) | {"router": self._router}
         self.vectors = self._vectors.repeat(spec.layers, 1)
-        self.layer = _unpadded(plan, self._room)
+        self.layer, self.layer_index = _unpadded(plan, self.room), torch.zeros((), dtype=torch.int32, device=device)
         for index in range(spec.layers):
             self._pack_layer(weights, index)
             for expert in range(plan.experts if spec.experts else 0):
@@ -57,12 +55,8 @@ class PackedModel:
         """Make `self.layer` this layer."""
         self._move([self._matrices], index, pack=False)
         self._vectors.copy_(self.vectors[index])
-
-    def unpack_experts(self, layer: int, experts: Sequence[int]) -> tuple[Tensor, Tensor]:
-        """Their gate_up and down matrices, stacked, which last until the next call."""
-        self._move([self._experts], layer, pack=False, experts=experts)
-        parts, hidden = _split(self._experts[: len(experts)], self.plan.mlp_shapes), self.plan.spec.hidden
-        return parts["gate_up"][..., :hidden], parts["down"][:, :hidden]
+        if self.plan.spec.experts:
+            self.layer_index.fill_(index)
 
     def _pack_layer(self, weights: Weights, index: int) -> None:
         if self.plan.spec.layer_format:
@@ -71,8 +65,8 @@ class PackedModel:
             plain = _plain_codes(codes, self._shapes)
         else:
             layer, plain = weights.layer(index, self._device, self.dtype), [self._matrices]
-            _fill(self._room, {name: getattr(layer, name) for name in self._shapes})
-        _fill(self._room, layer.vectors())
+            _fill(self.room, {name: getattr(layer, name) for name in self._shapes})
+        _fill(self.room, layer.vectors())
         self._move(plain, index, pack=True)
         self.vectors[index] = self._vectors
 
@@ -82,16 +76,15 @@ class PackedModel:
             assert isinstance(weights, QuantisedWeights)
             plain = _plain_codes(weights.quantised_expert(layer, index, self._device, self.dtype), shapes)
         else:
-            plain = [self._experts[0]]
+            plain = [self._zeros(_values(shapes))]
             _fill(_split(plain[0], shapes), weights.expert(layer, index, self._device, self.dtype))
-        self._move(plain, layer, pack=True, experts=[index])
+        self._move(plain, layer, pack=True, expert=index)
 
-    def _move(self, plain: Sequence[Tensor], layer: int, pack: bool, experts: Sequence[int] = ()) -> None:
+    def _move(self, plain: Sequence[Tensor], layer: int, pack: bool, expert: int = -1) -> None:
         """`plain` is kernels/formats/dense.cuh's PlainRows, as far as the format has them."""
         addresses = [tensor.data_ptr() for tensor in plain]
-        job = Repack(self.streams.data_ptr(), *addresses, router=self._router.data_ptr(), layer=layer, pack=pack)
-        job.count, job.experts[: len(experts)] = len(experts), experts
-        self._repack(job)
+        router = self._router.data_ptr()
+        self._repack(Repack(self.streams.data_ptr(), *addresses, router=router, layer=layer, pack=pack, expert=expert))
 
     def _zeros(self, *shape: int) -> Tensor:
         return torch.zeros(shape, dtype=self.dtype, device=self._device)

@@ -17,7 +17,7 @@ from .tuning import Tuning, tuning_for
 
 Shapes = dict[str, tuple[int, int]]
 
-_PART_COLUMNS = 32
+_TILE_ROWS, _PART_COLUMNS = 16, 32
 STREAM_ALIGNMENT = 256
 _MOST_EXPERTS, _MOST_ACTIVE = 512, 32  # A warp holds a token's scores in registers.
 _LEAST_RING_BYTES = 40 * 1024  # The largest round of a product, and a slot.
@@ -152,6 +152,12 @@ class Plan:
     def mlp_shapes(self) -> Shapes:
         """The same for the MLP, or for one expert."""
         return {"gate_up": (2 * self.intermediate, self.hidden), "down": (self.hidden, self.intermediate)}
+
+    @property
+    def expert_tiles(self) -> int:
+        """The tiles that all blocks have of an expert's taller matrix."""
+        rows = max(4 * ceil(self.intermediate / 2 / self.blocks), ceil(self.hidden / self.blocks))
+        return self.blocks * ceil(rows / _TILE_ROWS)
 
     @property
     def stream_bytes(self) -> int:

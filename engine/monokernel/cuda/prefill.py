@@ -3,7 +3,6 @@
 Every layer is unpacked into the same buffers, so two CUDA graphs serve all layers: one for the work before
 attention and one for the work after it. Attention itself stays outside, free to start at any position.
 A short prompt would still wait on the host for that, so from position 0 it has one graph for all layers.
-Experts stay outside too, since only the woken ones are unpacked.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,15 +14,16 @@ from torch import Tensor
 
 from ..backend import Progress
 from ..eager.model import add_attention, add_mlp, attend, before_attention, cache_shape
-from ..footprint import UNPACKED_EXPERTS
+from .experts import PackedExperts
 from .packing import PackedModel
+from .runtime import Runtime
 
 _SIZES = (32, 64, 128, 256, 384, 512, 768, 1024, 1536, 2048)  # A chunk of the prompt is padded to one of these.
 _Work = Callable[[], None]
 
 
 class Prefill:
-    def __init__(self, model: PackedModel, rope: Tensor, progress: Progress) -> None:
+    def __init__(self, model: PackedModel, rope: Tensor, runtime: Runtime, progress: Progress) -> None:
         spec, device = model.plan.spec, rope.device
         self._model, self._rope = model, rope
         sizes = [size for before, size in zip((0, *_SIZES), _SIZES, strict=False) if before < len(rope)]
@@ -33,6 +33,7 @@ class Prefill:
             spec.heads + 2 * spec.kv_heads, sizes[-1], spec.head_dim, dtype=model.dtype, device=device
         )
         self._mixed = torch.zeros(sizes[-1], spec.heads, spec.head_dim, dtype=model.dtype, device=device)
+        self.experts = PackedExperts(model, sizes[-1], runtime) if spec.experts else None
         self._pacer = _Pacer() if rope.is_cuda else None
         self._halves: dict[int, tuple[_Work, _Work]] = {}
         record = _Recorder() if rope.is_cuda else lambda work: work
@@ -59,6 +60,8 @@ class Prefill:
         size = min(size for size in self._halves if size >= count)
         self._residual[:count] = self._model.embedding[ids, : self._model.plan.spec.hidden]
         self._angles[:count] = self._rope[start : start + count]
+        if self.experts:
+            self.experts.expect(count)
         if start == 0 and size in self._wholes and not cancelled.is_set():
             self._residual[count:size] = 0  # Attention weighs later positions by 0, which would not hide a NaN.
             self._wholes[size]()
@@ -86,9 +89,6 @@ class Prefill:
             return
         self._mixed[:count] = attend(queries, new, cache[index], start, spec.windows[index], self._model.layer.sinks)
         after()
-        if spec.experts:
-            residual, fetch = self._residual[:count], partial(self._model.unpack_experts, index)
-            residual.copy_(add_mlp(spec, self._model.layer, residual, fetch, UNPACKED_EXPERTS))
 
     def _before(self, size: int) -> None:
         spec = self._model.plan.spec
@@ -99,7 +99,7 @@ class Prefill:
     def _after(self, size: int) -> None:
         spec, layer = self._model.plan.spec, self._model.layer
         residual = add_attention(layer, self._residual[:size], self._mixed[:size])
-        self._residual[:size] = residual if spec.experts else add_mlp(spec, layer, residual)
+        self._residual[:size] = add_mlp(spec, layer, residual, self.experts.mix if self.experts else None)
 
 
 class _Recorder:
@@ -113,6 +113,7 @@ class _Recorder:
         torch.cuda.synchronize()
         with torch.cuda.stream(self._stream):
             work()  # Libraries set themselves up on first use, which a graph can't record.
+            torch.cuda.empty_cache()  # Or its memory would stay reserved beside the graph's.
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
                 work()

@@ -4,10 +4,10 @@ import ctypes
 import hashlib
 from dataclasses import asdict, dataclass
 from functools import cache
+from math import ceil
 from types import ModuleType
 
 from .. import drafting, successors
-from ..footprint import UNPACKED_EXPERTS
 from ..paths import KERNELS
 from ..spec import CLAMPED_GATE_SLOPE
 from . import arguments, records
@@ -45,7 +45,6 @@ def decode_program(plan: Plan) -> Program:
         "clamped": spec.gate_limit is not None,
         "gate_limit": float(spec.gate_limit or 0),
         "gate_slope": 1.0 if spec.gate_limit is None else CLAMPED_GATE_SLOPE,
-        "active": plan.active,
         "renormalise": bool(spec.experts and spec.experts.renormalise),
         "router_bias": bool(spec.experts and spec.experts.router_bias),
         "sliding": any(spec.windows),
@@ -81,14 +80,17 @@ def decode_program(plan: Plan) -> Program:
 
 
 def repack_program(plan: Plan) -> Program:
-    constants = {
-        **_layout(plan),
-        "repack_threads": arguments.REPACK_THREADS,
-        "repack_shares": arguments.REPACK_SHARES,
-        "unpacked_experts": UNPACKED_EXPERTS,
-    }
+    constants = {**_layout(plan), "repack_threads": arguments.REPACK_THREADS, "repack_shares": arguments.REPACK_SHARES}
     source = _render("repack", constants, _types(plan), arguments.Repack)
     return Program("repack", source, plan.blocks * arguments.REPACK_SHARES, arguments.REPACK_THREADS)
+
+
+def expert_product_program(plan: Plan) -> Program:
+    threads, shares, tiles = arguments.PRODUCT_THREADS, arguments.PRODUCT_SHARES, arguments.PRODUCT_TILES
+    groups = ceil(plan.expert_tiles / (threads // 32 * tiles))
+    grid = {"product_threads": threads, "product_shares": shares, "product_tiles": tiles, "product_groups": groups}
+    source = _render("expert_product", {**_layout(plan), **grid}, _types(plan), arguments.ExpertProduct)
+    return Program("expert_product", source, plan.experts * groups * shares, threads)
 
 
 def _numbers(module: ModuleType) -> dict[str, int]:
@@ -106,6 +108,7 @@ def _layout(plan: Plan) -> dict[str, float]:
         **padded,
         "routed": plan.spec.experts is not None,
         "experts": plan.experts,
+        "active": plan.active,
         "blocks": plan.blocks,
         "holds_addresses": holds,
         # Older cards keep less in uniform registers, and a wide build has two copies of every stage to keep things for.

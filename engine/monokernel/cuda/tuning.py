@@ -55,35 +55,34 @@ class Tuning:
 
 
 def tuning_for(spec: ModelSpec, capability: tuple[int, int]) -> Tuning:
-    tuning = _by_size(spec)
+    tuning = replace(_by_size(spec), wide_holds_addresses=spec.head_dim <= 64)
+    if spec.experts:
+        # Even a short prompt wakes most experts, so its prefill would be too long for one graph.
+        tuning = replace(tuning, whole_graph_tokens=0, fed_tokens=16, in_flight_kb=64)
+        if tuning.ahead:  # A large model.
+            tuning = replace(tuning, ahead=16, hinted=True, wide_holds_addresses=True)
     if spec.mlp_format:
         tuning = replace(tuning, window_columns=1024)  # Quantised weights leave fewer registers for the next window.
     if capability < (9, 0):  # So do Ampere and Ada, which keep less in uniform registers.
         tuning = replace(
             tuning, window_columns=1024, wide_resident_registers=32, wide_letters=4, wide_holds_addresses=False
         )
-    if spec.experts:
-        # Prefill asks the GPU which experts are woken, so it can't be one graph, and it is slow to start.
-        return replace(tuning, whole_graph_tokens=0, fed_tokens=16, in_flight_kb=64)
     return tuning
 
 
 def _by_size(spec: ModelSpec) -> Tuning:
     """A small model waits only on hand-offs. A large one must also keep memory busy through them."""
     if spec.parameters_per_layer < 8_000_000:
-        return Tuning(
-            fed_tokens=32, mail_places=10, wide_resident_registers=72, wide_holds_addresses=spec.head_dim <= 64
-        )
+        return Tuning(fed_tokens=32, mail_places=10, wide_resident_registers=72)
     # A graph can't be cancelled. A larger model's would last too long, and its layers outlast the host's work anyway.
     graphed = 256 if spec.layers * spec.parameters_per_layer < 2e9 else 0
     level = 2 if spec.qk_norm or spec.layer_format == "fp8" else None
     return Tuning(
         register_level=level,
         whole_graph_tokens=graphed,
-        ahead=16 if spec.experts else 12,
+        ahead=12,
         in_flight_kb=48,
-        hinted=spec.layer_format != "int4" or spec.experts is not None,
+        hinted=spec.layer_format != "int4",
         hint_slack=32,
-        wide_holds_addresses=spec.head_dim <= 64 or spec.experts is not None,
         wide_batch_rows=32,
     )

@@ -11,7 +11,6 @@ from ..weights import Layer
 from .gate import activate
 
 # For experts' ids, their gate_up [ids, 2 * width, hidden] and down [ids, hidden, width], valid until the next call.
-# The width may be padded with zeros, if the layer's gate_up_bias is padded alike.
 Fetch = Callable[[list[int]], tuple[Tensor, Tensor]]
 
 

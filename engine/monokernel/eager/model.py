@@ -1,5 +1,6 @@
 """The forward pass. It rounds where the kernel does: products take 16-bit inputs, and the residual stays FP32."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from ..backend import Progress
 from ..spec import ModelSpec
 from ..weights import Layer, Weights
-from .experts import Fetch, mix_experts
+from .experts import mix_experts
 from .gate import activate
 
 
@@ -99,19 +100,12 @@ def add_attention(layer: Layer, residual: Tensor, mixed: Tensor) -> Tensor:
     return residual + F.linear(mixed.flatten(1), layer.out, layer.out_bias)
 
 
-def add_mlp(
-    spec: ModelSpec,
-    layer: Layer,
-    residual: Tensor,
-    fetch: Fetch | None = None,
-    together: int = 1,
-    tally: Tensor | None = None,
-) -> Tensor:
-    """A routed layer needs `fetch`; the last three are `mix_experts`'."""
+def add_mlp(spec: ModelSpec, layer: Layer, residual: Tensor, mix: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+    """A routed layer needs `mix`, which gives what its experts add for the normalised rows."""
     x = rms_norm(residual, layer.mlp_norm, spec.rms_eps).to(layer.out.dtype)
     if layer.router is not None:
-        assert fetch is not None
-        return residual + mix_experts(spec, layer, x, fetch, together, tally)
+        assert mix is not None
+        return residual + mix(x)
     inner = activate(spec, F.linear(x, layer.gate_up, layer.gate_up_bias))
     return residual + F.linear(inner, layer.down, layer.down_bias)
 
@@ -145,7 +139,8 @@ class Model:
             mixed = attend(queries, new, cache[index], start, self.spec.windows[index], layer.sinks)
             residual = add_attention(layer, residual, mixed)
             tally = None if routed is None else routed[index]
-            residual = add_mlp(self.spec, layer, residual, partial(self.fetch, index), tally=tally)
+            mix = partial(mix_experts, self.spec, layer, fetch=partial(self.fetch, index), tally=tally)
+            residual = add_mlp(self.spec, layer, residual, mix)
         return residual
 
     def fetch(self, layer: int, ids: list[int]) -> tuple[Tensor, Tensor]:

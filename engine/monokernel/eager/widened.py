@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..weights import Layer
+from .experts import mix_experts
 from .model import Model, add_attention, add_mlp, attend, before_attention
 
 _FEWEST_TOKENS = 16  # Below this, widening the weights takes longer than it saves.
@@ -29,7 +30,8 @@ def forward(model: Model, tokens: Tensor, cache: Tensor, start: int) -> Tensor:
         queries, new = before_attention(spec, layer, residual, model.rope[start:end])
         mixed = attend(queries, new, layer_cache[:, :, :end].float(), start, spec.windows[index], layer.sinks)
         layer_cache[:, :, start:end] = new
-        residual = add_mlp(spec, layer, add_attention(layer, residual, mixed), partial(_fetch, model, index))
+        mix = partial(mix_experts, spec, layer, fetch=partial(_fetch, model, index))
+        residual = add_mlp(spec, layer, add_attention(layer, residual, mixed), mix)
     return residual
 
 

@@ -87,7 +87,7 @@ def _of_outline(model: Outline, context: int) -> Sizes:
         routed_layers=model.routed_layers,
         attended=attended,
         held_bytes=dense_bytes + matrix_bytes(every, model.expert_format) + 2 * model.head + cache_bytes,
-        working_bytes=footprint.prefill_bytes(model.dense // model.layers, round(model.expert)),
+        working_bytes=footprint.prefill_bytes(model.dense // model.layers, routed=bool(model.experts)),
     )
 
 

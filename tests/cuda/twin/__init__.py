@@ -37,10 +37,10 @@ def precompiled():
 @cache
 def build(program):
     grid = f"{program.blocks}, {program.threads}"
-    if program.cooperative:
-        struct, call = "Launch", f"twin::run_together({grid}, {program.shared_bytes}, absent, kernel)"
-    else:
-        struct, call = "Repack", f"twin::run_in_order({grid}, kernel)"
+    struct = "Launch" if program.name == "decode" else program.name.title().replace("_", "")
+    call = f"twin::run_together({grid}, {program.shared_bytes}, absent, kernel)"
+    if program.name == "repack":
+        call = f"twin::run_in_order({grid}, kernel)"
     source = program.source + ENTRY.format(struct=struct, name=program.name, call=call)
     source = source.replace('extern "C" bool', 'extern "C" [[gnu::visibility("default")]] bool')
     with tempfile.TemporaryDirectory() as folder:

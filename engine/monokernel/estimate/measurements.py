@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from ..errors import MonokernelError
@@ -30,8 +30,10 @@ def read_rows(path: Path = SHIPPED) -> list[Row]:
         if file.get(key) != value:
             raise file.wrong(key, repr(value))
     try:
-        return [Row(**row) for row in file.get("rows")]
-    except TypeError as error:
+        rows = [Row(**row) for row in file.get("rows")]
+        # Config reads a whole number as an int.
+        return [replace(row, tokens_per_second=float(row.tokens_per_second)) for row in rows]
+    except (TypeError, ValueError) as error:
         raise MonokernelError(f"{path}: its rows are not measurements ({error})") from None
 
 

@@ -9,6 +9,10 @@ class ModelError(MonokernelError):
     """A model's files are missing, damaged or of a kind that we don't run."""
 
 
+class UnsupportedError(ModelError):
+    """A config is sound, but asks for a family or for maths that we don't implement. transformers may."""
+
+
 class BackendError(MonokernelError):
     """The backend can't run here, or failed while it decoded."""
 

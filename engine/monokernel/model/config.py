@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import files
-from ..errors import ModelError
+from ..errors import ModelError, UnsupportedError
 from ..files import decode_text as decode_text
 
 _LISTINGS = ("tokenizer.json", "model.safetensors.index.json")  # They have a line for every token or tensor.
@@ -120,3 +120,8 @@ class Config:
     def wrong(self, key: str, wanted: str) -> ModelError:
         found = "missing" if self.get(key) is None else reprlib.repr(self.values[key])
         return ModelError(f"{self.source}: {key} is {found}; it must be {wanted}")
+
+    def unsupported(self, key: str, wanted: str) -> ModelError:
+        """As `wrong`, for a value that transformers may implement. A missing one is only wrong."""
+        error = self.wrong(key, wanted)
+        return error if self.get(key) is None else UnsupportedError(*error.args)

@@ -13,7 +13,7 @@ DEVICE void plant_roots(const Launch& launch) {
     tree.nodes[root] = {sequence.text[sequence.first], sequence.first, root};
   }
   if (ptx::thread() == 0) {
-    tree.proposals = tree.next_proposal = 0;
+    tree.proposals = tree.next_proposal = tree.resting = 0;
     shared().rounds = {};
   }
   if (ptx::thread() < kStepTokens) shared().attention_plan.schedules[ptx::thread()] = {};
@@ -36,8 +36,15 @@ DEVICE void add_drafts(const State& state, int root, int limit) {
   learn(state.launch, sequence, length);
   const Match match = find_match(sequence, length, length + stats.shift);
   if (state.warp != 0) return;
-  const int grown = grow_tree(state.launch, root, match, chain_of<Drafter>(root), limit);
+  // A resting drafter's guess is only scored, so that it can come back.
+  const DraftChain chain = chain_of<Drafter>(root);
+  const bool rests = kDrafter && stats.drafter_misses >= kMissesBeforeRest;
+  const int grown = grow_tree(state.launch, root, match, {chain.choices, rests ? 0 : chain.length}, limit);
   if (lane() != 0) return;
+  if constexpr (kDrafter) {
+    stats.drafter_guess = chain.length ? token_of(chain.choices[0].at[0]) : -1;
+    tree.resting = (tree.resting & ~(1 << root)) | rests << root;
+  }
   stats.proposed_at = length;
   if (match.predicted && match.length >= kAnchorLength) stats.shift = sequence.predicted - match.left - length;
   tree.count += grown;

@@ -22,6 +22,7 @@ struct TokenTree {
   int count;
   int proposals;      // The times that the first block has proposed drafts.
   int next_proposal;  // Not before the first sequence has reached this position.
+  u32 resting;        // Bit n: the learned drafter keeps missing on sequence n.
 
   DEVICE void place(int index, int rank, int parent, int token, bool predicted) {
     const Node& above = nodes[parent];

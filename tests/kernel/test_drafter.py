@@ -6,7 +6,6 @@ from functools import partial
 import pytest
 import torch
 
-from monokernel.backends.cuda.costs import DraftCosts
 from monokernel.backends.cuda.sequence import Sequence
 from monokernel.reference.drafter import Drafter
 from monokernel.reference.drafter import cache_shape as draft_cache_shape
@@ -124,8 +123,6 @@ def test_it_backs_off_where_it_misses_and_still_sees_every_position(rigs, monkey
     job = rig.job([1], 0, Sampling(presence_penalty=1e9), logit_bias=dict.fromkeys(known, -100.0), speculate=True)
     backend, unseen = rig.backend, []
     monkeypatch.setattr(backend.kernels.multi, "budget_ns", 10**12)
-    # It rests only once no draft is thought to pay, and a drafter that is sure of itself takes long to get there.
-    monkeypatch.setattr(backend.kernels, "costs", DraftCosts(costs=((1.0, 1.0, 1.0),)))
     for count in (30, 34):
         for cache in backend.cache.tensors:
             backend.cache.attached(cache).zero_()
@@ -137,6 +134,17 @@ def test_it_backs_off_where_it_misses_and_still_sees_every_position(rigs, monkey
         assert (found - expected).norm() < 0.03 * expected.norm()
         unseen.append(count - found.shape[2])
     assert 4 <= max(unseen) <= 9  # It has come to run at every eighth position.
+
+
+def test_it_comes_back_from_a_rest_once_it_is_right_again(rigs):
+    rig, drafter = rigs("padded, each tap normed")
+    unknown = sorted(set(range(rig.spec.vocab)) - set(drafter.target_ids.tolist()))
+    # Eighteen tokens that it lacks come first, each once.
+    bias = dict.fromkeys(unknown[:18], 1e8) | dict.fromkeys(unknown[18:], -1e8)
+    rig.backend.ngram_table.zero_()
+    drafted = verdicts_of(rig, rig.job([unknown[-1]], 62, replace(NOISE, presence_penalty=2e8), logit_bias=bias))
+    assert not any(drafted[:24])
+    assert sum(drafted[24:]) >= 4
 
 
 def test_it_can_be_taken_into_use_later(make_runtime):

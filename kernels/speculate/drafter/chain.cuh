@@ -93,14 +93,14 @@ DEVICE void run_drafter(State& state) {
     u32 left = broadcast(own.sequences);
     if (!left) return sync_consumers();  // Before plan_drafter rewrites it.
     swap_tags<D>(state, true);
-    const bool backed_off = broadcast(shared().tree.next_proposal) > 0;
+    const u32 resting = broadcast(shared().tree.next_proposal > 0 ? left : shared().tree.resting);
     ROLLED for (int start = 0; left;) {
       const int root = lowest_bit(left);
       left &= left - 1;
       const Sequence& sequence = state.launch.sequences[root];
       const int length = broadcast(shared().tree.nodes[root].position) + 1;
-      const int limit =
-          backed_off || length < sequence.known ? 1 : lesser(state.launch.draft_depth, sequence.end - length);
+      const bool one_pass = (resting >> root & 1) || length < sequence.known;
+      const int limit = one_pass ? 1 : lesser(state.launch.draft_depth, sequence.end - length);
       const int drafted = draft_chain<D>(state, root, limit, left ? kCatchUp : kTargetStep, own.chains + start);
       if (ptx::thread() == 0) {
         own.chain_starts[root] = start;
@@ -112,13 +112,18 @@ DEVICE void run_drafter(State& state) {
   }
 }
 
-// As the target's step begins. While proposals are backed off, a step is one position long.
+// As the target's step begins. While proposals are backed off, a step is one position long. A resting drafter runs
+// only as often as it must to see every position.
 template <class D>
 DEVICE void plan_drafter(const State& state) {
   if constexpr (kDrafter) {
-    const bool proposes = shared().tree.nodes[0].position + 1 >= shared().tree.next_proposal;
-    const u32 sequences = proposes ? state.launch.drafting : 0;
-    if (ptx::thread() == 0) draft_shared<D>().sequences = sequences;
+    DraftShared<D>& own = draft_shared<D>();
+    const TokenTree& tree = shared().tree;
+    const int root = lane() % kStepTokens, unseen = tree.nodes[root].position + 1 - own.caught_up[root];
+    const bool skips = lane() < state.launch.count && !tree.next_proposal && unseen < kRestSteps;
+    const u32 skipped = ptx::warp_add(skips ? tree.resting & 1 << root : 0);
+    const u32 sequences = tree.nodes[0].position + 1 >= tree.next_proposal ? state.launch.drafting & ~skipped : 0;
+    if (ptx::thread() == 0) own.sequences = sequences;
     announce_next<D>(sequences ? kCatchUp : kTargetStep);
   }
 }

@@ -48,7 +48,7 @@ class AcceptanceStats(ctypes.Structure):
     """kernels/speculate/guess.cuh describes the fields."""
 
     _fields_ = (
-        *_fields(c_int, "proposed_at shift misses"),
+        *_fields(c_int, "proposed_at shift misses drafter_misses drafter_guess"),
         ("guesses", c_int * 8),
         ("rates", c_int * len(PRIOR_RATES)),
     )

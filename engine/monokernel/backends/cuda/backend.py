@@ -3,6 +3,7 @@
 from collections.abc import Generator, Mapping
 from dataclasses import replace
 from functools import partial
+from math import prod
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ import torch
 from ...errors import BackendError
 from ...model.memory import cache_bytes, working_bytes
 from ...options import DEFAULT_BATCH, Progress
+from ...reference.drafter import cache_shape as draft_cache_shape
 from ...reference.model import rope_table
 from ...request import Sampling
 from ...weights.base import Weights
@@ -191,7 +193,7 @@ def _conversations(plan: Plan, context: int, free_bytes: int, batch: int) -> int
     weights = plan.stream_bytes + 2 * plan.spec.vocab * plan.hidden + working_bytes(plan.spec)
     if plan.drafter:  # Packed, and again in 16 bits as it loads.
         weights += plan.draft_stream_bytes + 2 * plan.drafter.parameters
-        cache += 4 * plan.drafter.layer.mixer.kv_dim * context
+        cache += 2 * prod(draft_cache_shape(plan.drafter, context))
     left = free_bytes - weights - cache
     if left < (batch - 1) * cache:
         fix = "use a shorter --context" if left + cache > 0 else "use a smaller model, or free some"

@@ -49,9 +49,8 @@ class Batch:
             if sequence.done:
                 self.pause()
             elif self._current.running:
-                time.sleep(
-                    0 if sequence.held + 1 == len(sequence.job.prompt) else POLL_SECONDS
-                )  # A first token is due.
+                first_token_due = sequence.held + 1 == len(sequence.job.prompt)
+                time.sleep(0 if first_token_due else POLL_SECONDS)
 
     def _launch(self, awaited: Sequence) -> None:
         wanted = [each for each in self.sequences if not each.done and not each.job.cancelled.is_set()]

@@ -63,6 +63,8 @@ class Server(uvicorn.Server):
             log_config=None,
             log_level="warning",
             access_log=False,
+            loop="asyncio",  # uvicorn would take uvloop and httptools wherever they are installed, as with Ray.
+            http="h11",
             ws="none",
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=None if math.isinf(patience) else int(patience),

@@ -29,9 +29,9 @@ _METHODS = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"]
 _MISTAKES = ("/chat/completions", "/completions", "/responses", "/messages", "/models")
 
 
-def mount(app: FastAPI, ready: "Callable[[], Engine]", aliases: Sequence[str] = ()) -> None:
-    """`ready` returns the engine, or raises UnavailableError."""
-    models, metrics, store = Models(aliases), Metrics(), Store()
+def mount(app: FastAPI, ready: "Callable[[], Engine]", aliases: Sequence[str] = (), id_tag: str = "") -> Metrics:
+    """`ready` returns the engine, or raises UnavailableError. `id_tag` goes into the ids of stored responses."""
+    models, metrics, store = Models(aliases), Metrics(), Store(id_tag)
     posts = _posts(Endpoints(ready, models, metrics), store)
     gets = _gets(ready, models, metrics, store)
     for method, table in (("POST", posts), ("GET", gets)):
@@ -59,6 +59,7 @@ def mount(app: FastAPI, ready: "Callable[[], Engine]", aliases: Sequence[str] = 
     for path in ("/v1", "/v1/{rest:path}", *_MISTAKES, *(path for path in posts if not path.startswith("/v1"))):
         app.add_route(path, no_such_route, _METHODS)
     app.add_exception_handler(HTTPException, refuse)
+    return metrics
 
 
 def _posts(endpoints: Endpoints, store: Store) -> dict[str, Endpoint]:

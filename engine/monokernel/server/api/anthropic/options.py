@@ -175,7 +175,7 @@ class Conversation(Addressed):
     def turn(self, notes: Notes) -> Turn:
         history = History()
         texts = [block.text for block in self.system]
-        if system := _PARAGRAPH.join(filter(None, map(_without_billing, texts))):
+        if system := _PARAGRAPH.join(filter(None, map(without_billing, texts))):
             history.say("system", system)
         for message in self.messages:
             _record(message, history)
@@ -221,7 +221,7 @@ class MessagesOptions(Common, Conversation):
     metadata: Metadata | None = None
 
 
-def _without_billing(text: str) -> str:
+def without_billing(text: str) -> str:
     return text.partition("\n")[2] if text.startswith(_BILLING_LINE) else text
 
 

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 # An event per token costs four times the CPU. The first and the last token never wait.
 MERGE_SECONDS = 0.02
+CUT_SHORT = "The server is shutting down, and cut this answer short."
 
 
 def check_choices(engine: "Engine", prompts: int, n: int, stops: Sequence[str]) -> None:
@@ -67,7 +68,7 @@ class Generation:
                 if delta.result is not None and delta.result.finish_reason == "cancelled":
                     self.results[index] = delta.result
                     # If the client is still there to read this, it was not the client.
-                    raise UnavailableError("The server is shutting down, and cut this answer short.")
+                    raise UnavailableError(CUT_SHORT)
                 if self._prompt_only:
                     delta = _without_answer(delta)
                 if delta.result is not None:

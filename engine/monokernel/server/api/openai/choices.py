@@ -12,7 +12,7 @@ from ..core.generation import Generation
 from ..core.sse import frame, frame_pieces
 
 LEAST_LOGPROB = -9999.0  # JSON has no minus infinity.
-_DONE = b"data: [DONE]\n\n"
+DONE = b"data: [DONE]\n\n"
 
 
 class ChoicesEncoder(Encoder):
@@ -50,10 +50,10 @@ class ChoicesEncoder(Encoder):
     def closing(self) -> Iterator[bytes]:
         if self._include_usage:
             yield from self._chunk([], usage=self._usage(), timings=self.timings())
-        yield _DONE
+        yield DONE
 
     def failure(self, error: ApiError) -> Iterator[bytes]:
-        yield frame(error.body()) + _DONE
+        yield frame(error.body()) + DONE
 
     def _chunk(self, choices: list[Json], **more: Json) -> Iterator[bytes]:
         return frame_pieces({"object": self.chunk_object, **self._head, "choices": choices, **more})

@@ -47,7 +47,7 @@ def plan(store: Store, options: ResponsesOptions, engine: "Engine", notes: Notes
         conversation = record(answer, History(history)).finish()
         store.put(response["id"], Stored(*(b"".join(json_pieces(each)) for each in (response, Rows(conversation)))))
 
-    encoder = partial(ResponseEncoder, options=options, toolbox=toolbox, keep=keep if options.store else None)
+    encoder = partial(ResponseEncoder, store.id_prefix, options, toolbox, keep if options.store else None)
     return Plan([request], encoder)
 
 
@@ -57,12 +57,17 @@ def count_tokens(store: Store, options: Conversation, engine: "Engine", notes: N
 
 
 class ResponseEncoder(Encoder):
-    id_prefix = "resp_"
     heartbeat = b": waiting\n\n"
 
     def __init__(
-        self, generation: Generation, options: ResponsesOptions, toolbox: Toolbox, keep: Callable[[Json], None] | None
+        self,
+        id_prefix: str,
+        options: ResponsesOptions,
+        toolbox: Toolbox,
+        keep: Callable[[Json], None] | None,
+        generation: Generation,
     ) -> None:
+        self.id_prefix = id_prefix
         super().__init__(generation)
         self._toolbox, self._keep = toolbox, keep
         echoed = ("instructions", "previous_response_id", "tool_choice", "parallel_tool_calls", "temperature", "top_p")

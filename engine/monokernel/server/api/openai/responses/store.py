@@ -7,6 +7,8 @@ from typing import NamedTuple
 from ...core import limits
 from ...core.errors import ApiError
 
+ID_PREFIX = "resp_"
+
 
 class Stored(NamedTuple):
     """As JSON, whose size is known and which the garbage collector need not walk."""
@@ -22,7 +24,8 @@ class Stored(NamedTuple):
 class Store:
     """The one that was used longest ago goes first."""
 
-    def __init__(self) -> None:
+    def __init__(self, id_tag: str = "") -> None:
+        self.id_prefix = ID_PREFIX + id_tag
         self._entries: OrderedDict[str, Stored] = OrderedDict()
         self._bytes = 0
         self._lock = Lock()

@@ -72,9 +72,8 @@ def read(data: atheris.FuzzedDataProvider) -> None:
     with suppress(MonokernelError):
         Defaults.read(PATH.parent)
     with suppress(MonokernelError):
-        spec = read_spec(config)
-        rope = spec.attention.rope
-        assert all(math.isfinite(each) and 0 <= each < 1e20 for each in (*rope.frequencies, rope.scale))
+        for rope in read_spec(config).ropes:
+            assert all(math.isfinite(each) and 0 <= each < 1e20 for each in (*rope.frequencies, rope.scale))
     subject, card = of_config("fuzzed", config), data.PickValueInList(list(CARDS))
     estimate = CALCULATOR.estimate(subject, card, weights=data.PickValueInList([None, "fp8", "int4"]))
     json.dumps(asdict(estimate), allow_nan=False, ensure_ascii=False).encode()

@@ -23,7 +23,7 @@ def sizes(values, weights=None, context=10_000):
     return sizes_of(of_config("M", Config(values)).model, weights, context)
 
 
-@pytest.mark.parametrize("family", ["mixtral", "qwen2_moe", "deepseek_v3", "gemma2", "phi3", "gpt2", "qwen3_next"])
+@pytest.mark.parametrize("family", ["mixtral", "qwen2_moe", "gemma2", "gpt2"])
 def test_a_family_that_we_do_not_run_is_marked_and_sized_within_two_percent(family):
     config = transformers.AutoConfig.for_model(family, num_hidden_layers=4)
     with torch.device("meta"):

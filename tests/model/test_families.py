@@ -161,7 +161,7 @@ def test_dtype_outranks_torch_dtype():
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"model_type": "gemma3"}, "gemma3.*llama, mistral, qwen2, qwen3"),
+        ({"model_type": "mamba"}, "mamba.*gemma3, .*llama, .*qwen3"),
         ({"model_type": None}, "model_type is missing"),
         ({"rope_parameters": {"rope_type": "spiral"}}, "spiral"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),

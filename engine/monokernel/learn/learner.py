@@ -127,7 +127,7 @@ class Learner:
 
     def _begin(self) -> Iterator[None]:
         """Measures the channels on the first steps, writes the first row, and sets a part of it aside for scoring."""
-        model, earlier, row = self._model, self._destination.earlier, self.spec.layer.mixer.window
+        model, earlier, row = self._model, self._destination.earlier, self.spec.layer.attention.window
         first = []
         for _ in range(min(self._shared + _CALIBRATION_STEPS, row)):
             taps, records = self._writer.step()

@@ -47,7 +47,7 @@ def free_bytes(device: torch.device) -> int:
 def plan_memory(
     model: ModelSpec, drafter: DrafterSpec, shared: int, limits: Limits, free: int, value_bytes: int
 ) -> Plan:
-    row = drafter.layer.mixer.window
+    row = drafter.layer.attention.window
     length = min(shared + row - row // 16, model.max_positions)
     expanded = model.parameters * value_bytes
     packed = model.format is not None and expanded > free // 2

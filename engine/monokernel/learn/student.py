@@ -57,7 +57,7 @@ class Student:
         """Each matrix is a direction, and the logarithm of a gain for each row."""
         self.spec, self.dtype = spec, dtype
         self._embedding, self._sizes, device = embedding, sizes, embedding.device
-        mixer, shapes = spec.layer.mixer, spec.matrices()
+        mixer, shapes = spec.layer.attention, spec.matrices()
         head, half = (mixer.q_dim, 2 * spec.hidden), (spec.layer.ffn.intermediate, spec.hidden)
         own = {"q": head, "k": head, "v": head, "gate": half, "up": half}
         own |= {name: shapes[name] for name in ("fc", "out", "down")}
@@ -111,7 +111,7 @@ class Student:
         fc, qkv, out, gate_up, down = self._matrices(self.dtype)
         embedding_norm = (1 / self._sizes.embedding).to(self.dtype)
         final_norm = (self.gains["norm"].exp() * self._sizes.output).to(self.dtype)
-        (rows, length), heads, device = tokens.shape, self.spec.layer.mixer.heads, tokens.device
+        (rows, length), heads, device = tokens.shape, self.spec.layer.attention.heads, tokens.device
         states = F.linear(features, fc)
         anchors = torch.arange(length, device=device).expand(rows, -1)
         survival = torch.zeros(rows, length, device=device)

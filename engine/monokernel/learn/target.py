@@ -92,7 +92,7 @@ class BatchedModel:
         residual, tapped = self.embedding[tokens].float(), []
         for index, (spec, (layer, packed, experts)) in enumerate(zip(self.spec.layers, self._layers, strict=True)):
             layer = replace(layer, **{name: stack.take(slice(1), self.dtype)[0] for name, stack in packed.items()})
-            mixer, x = spec.mixer, rms_norm(residual, layer.attention_norm, spec.rms_eps).to(self.dtype)
+            mixer, x = spec.attention, rms_norm(residual, layer.attention_norm, spec.rms_eps).to(self.dtype)
             heads = F.linear(x, layer.qkv, layer.qkv_bias).view(len(x), -1, mixer.head_dim)
             if layer.q_norm is not None and layer.k_norm is not None:
                 queries, keys, _ = torch.split(heads, [mixer.heads, mixer.kv_heads, mixer.kv_heads], 1)

@@ -90,8 +90,9 @@ class Config:
         value = self.values.get(key)
         return default if value is None else value
 
-    def integer(self, key: str, default: int | None = None, *, minimum: int = 1) -> int:
-        value, maximum = self.get(key, default), LARGEST.get(key, MOST_INTEGER)
+    def integer(self, key: str, default: int | None = None, *, minimum: int = 1, like: str | None = None) -> int:
+        """It has its own limit in LARGEST, or that of the setting that it is `like`."""
+        value, maximum = self.get(key, default), LARGEST.get(like or key, MOST_INTEGER)
         if type(value) is not int or value < minimum:
             raise self.wrong(key, f"a whole number, {minimum} or more")
         if value > maximum:
@@ -116,6 +117,16 @@ class Config:
         if not isinstance(value, Mapping):
             raise self.wrong(key, "an object")
         return Config(value, f"{key} in {self.source}")
+
+    def with_defaults(self, **defaults: Any) -> "Config":
+        """For absent settings. A null stays, since it may mean "none"."""
+        return Config({**defaults, **self.values}, self.source)
+
+    def only(self, key: str, *supported: Any) -> None:
+        """Refuses any other value of a setting that changes the maths."""
+        if self.get(key) is not None and self.get(key) not in supported:
+            wanted = " or ".join(json.dumps(each).strip('"') for each in supported)
+            raise self.unsupported(key, f"{wanted}, since no other is supported")
 
     def wrong(self, key: str, wanted: str) -> ModelError:
         found = "missing" if self.get(key) is None else reprlib.repr(self.values[key])

@@ -32,7 +32,7 @@ class DrafterSpec:
 
     def matrices(self) -> Shapes:
         """In the order of use. `fc` is read once a decode step, and the others once a draft."""
-        own = self.layer.matrices(self.hidden) | {"qkv": (self.layer.mixer.qkv_dim, 2 * self.hidden)}
+        own = self.layer.matrices(self.hidden) | {"qkv": (self.layer.attention.qkv_dim, 2 * self.hidden)}
         return {"fc": (self.hidden, len(self.taps) * self.target_hidden), **own, "head": (self.vocab, self.hidden)}
 
     @property
@@ -90,7 +90,7 @@ def _read_taps(config: Config, layers: int) -> tuple[int, ...]:
 
 def drafter_config(spec: DrafterSpec, target: ModelSpec) -> dict[str, Any]:
     """For a drafter that we trained: SpecForge's keys, and those that vLLM reads beside them."""
-    mixer = spec.layer.mixer
+    mixer = spec.layer.attention
     return {
         "architectures": ["LlamaForCausalLMEagle3"],
         "model_type": "llama",

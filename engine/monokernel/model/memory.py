@@ -12,8 +12,8 @@ _CONTEXT_STEP = 256  # A suggested context is a multiple of this.
 
 
 def cache_bytes(spec: ModelSpec, context: int) -> int:
-    """One conversation's keys and values. A layer with a window keeps the whole context too."""
-    return 2 * len(spec.layers) * 2 * spec.attention.kv_dim * context
+    """One conversation's keys, values and recurrent state. A layer with a window keeps the whole context too."""
+    return 2 * spec.cached_values * context + 4 * spec.state_values
 
 
 def working_bytes(spec: ModelSpec) -> int:

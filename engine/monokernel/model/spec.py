@@ -7,9 +7,12 @@ from functools import cached_property
 from math import prod
 from typing import Any, Literal, Self
 
+from .mixers import Attention as Attention
+from .mixers import DeltaNet, Mixer, VectorShapes, sized
+from .mixers import Rope as Rope
+from .mixers import Shapes as Shapes
 from .tensor_names import LLAMA_NAMES, TensorNames
 
-Shapes = dict[str, tuple[int, int]]  # Matrices' rows and columns, by name.
 Dtype = Literal["bfloat16", "float16", "float32"]
 Format = Literal["fp8", "int4", "mxfp4"]  # Only experts come in MXFP4.
 
@@ -17,39 +20,7 @@ GROUP = 64  # Columns of a quantised matrix that share a scale,
 MX_GROUP = 32  # but in MXFP4.
 GROUP_BYTES: dict[Format, int] = {"fp8": 66, "int4": 36, "mxfp4": 34}  # GROUP codes, with scales and zero points.
 CLAMPED_GATE_SLOPE = 1.702
-
-
-@dataclass(frozen=True)
-class Rope:
-    """Rotary position embedding, as the angle that each pair of a head's channels turns per position."""
-
-    frequencies: tuple[float, ...]  # Channel i pairs with channel i + head_dim / 2.
-    scale: float = 1.0  # Multiplies cos and sin (YaRN).
-
-
-@dataclass(frozen=True)
-class Attention:
-    heads: int
-    kv_heads: int
-    head_dim: int
-    rope: Rope
-    window: int = 0  # Positions attended to, the current one included. 0 means all.
-    qkv_bias: bool = False
-    out_bias: bool = False
-    qk_norm: bool = False
-    sinks: bool = False  # Each head has one more score, a weight of the model, for a position whose value is zero.
-
-    @property
-    def q_dim(self) -> int:
-        return self.heads * self.head_dim
-
-    @property
-    def kv_dim(self) -> int:
-        return self.kv_heads * self.head_dim
-
-    @property
-    def qkv_dim(self) -> int:
-        return self.q_dim + 2 * self.kv_dim
+NEVER_QUANTISED = ("router", "k_up", "v_up")
 
 
 @dataclass(frozen=True)
@@ -59,9 +30,23 @@ class Mlp:
     # With a limit, an activation is g * sigmoid(CLAMPED_GATE_SLOPE * g) * (u + 1) in place of silu(gate) * up,
     # where g is the gate capped at the limit, and u is up within plus and minus the limit.
     gate_limit: float | None = None
+    activation: Literal["silu", "gelu"] = "silu"  # Of the gate. GELU is its tanh approximation.
 
     def matrices(self, hidden: int) -> Shapes:
         return {"gate_up": (2 * self.intermediate, hidden), "down": (hidden, self.intermediate)}
+
+    def vectors(self, hidden: int) -> VectorShapes:
+        return sized(gate_up_bias=self.bias * 2 * self.intermediate, down_bias=self.bias * hidden)
+
+
+@dataclass(frozen=True)
+class SigmoidRouting:
+    """An expert's weight is the sigmoid of its score. Experts are chosen by that plus their `choice_bias`."""
+
+    scale: float = 1.0  # Multiplies the weights, once they are renormalised.
+    # Of `groups` runs of experts, only those with the greatest sums of their best two are chosen from.
+    groups: int = 1
+    active_groups: int = 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,30 +55,74 @@ class Experts(Mlp):
 
     count: int
     active: int
-    renormalise: bool = True  # Whether the softmax is over the chosen ones, or over all.
+    renormalise: bool = True  # Whether the chosen ones' weights are divided by their sum.
     router_bias: bool = False
     format: Format | None = None  # Of each expert's two matrices. The router is never quantised.
+    sigmoid: SigmoidRouting | None = None  # In place of the softmax.
+    shared: int = 0  # The width of an expert that every token takes. It is the layer's own "gate_up" and "down".
+    shared_gate: bool = False  # The router has one more row, whose sigmoid is the shared expert's weight.
+    # The router and the experts each read the residual through a norm of their own, each expert's weight has a scale,
+    # and the experts' sum and the shared expert's output are each normalised before they are added.
+    apart: bool = False
+
+    def vectors(self, hidden: int) -> VectorShapes:
+        norms = ("router_norm", "experts_norm", "experts_out_norm", "shared_out_norm")
+        return {name: (self.count, *shape) for name, shape in super().vectors(hidden).items()} | sized(
+            router_bias=self.router_bias * self.count,
+            choice_bias=bool(self.sigmoid) * self.count,
+            expert_scales=self.apart * self.count,
+            **dict.fromkeys(norms, self.apart * hidden),
+        )
 
 
 @dataclass(frozen=True)
 class LayerSpec:
-    mixer: Attention
+    mixer: Mixer
     ffn: Mlp
     rms_eps: float
+    output_norms: bool = False  # Each stage's output gets an RMSNorm before it joins the residual.
+    scaled: bool = False  # Last of all, the residual is multiplied by a weight of the layer.
+
+    @property
+    def attention(self) -> Attention:
+        """For code that runs no other mixer."""
+        assert isinstance(self.mixer, Attention)
+        return self.mixer
+
+    @property
+    def rope(self) -> Rope | None:
+        return None if isinstance(self.mixer, DeltaNet) else self.mixer.rope
 
     @property
     def experts(self) -> Experts | None:
         return self.ffn if isinstance(self.ffn, Experts) else None
 
     @property
+    def dense(self) -> Mlp | None:
+        """The MLP that every token takes: in a routed layer, the shared expert."""
+        if not (experts := self.experts):
+            return self.ffn
+        return Mlp(experts.shared, activation=experts.activation) if experts.shared else None
+
+    @property
     def kind(self) -> "LayerSpec":
         """Layers of one kind share their code in the kernel, where the window is data."""
-        return replace(self, mixer=replace(self.mixer, window=0))
+        return self.with_attention(window=0)
+
+    def with_attention(self, **changes: Any) -> Self:
+        """Other mixers stay as they are."""
+        return replace(self, mixer=replace(self.mixer, **changes)) if isinstance(self.mixer, Attention) else self
 
     def matrices(self, hidden: int) -> Shapes:
         """Those that every token reads, in the order that it reads them. The kernel's layout follows from this."""
-        own = {"router": (self.experts.count, hidden)} if self.experts else self.ffn.matrices(hidden)
-        return {"qkv": (self.mixer.qkv_dim, hidden), "out": (hidden, self.mixer.q_dim), **own}
+        router = {"router": (self.experts.count + self.experts.shared_gate, hidden)} if self.experts else {}
+        return self.mixer.matrices(hidden) | router | (self.dense.matrices(hidden) if self.dense else {})
+
+    def vectors(self, hidden: int) -> VectorShapes:
+        """All its other weights, but for the experts' matrices."""
+        after = dict.fromkeys(("attention_out_norm", "mlp_out_norm"), self.output_norms * hidden)
+        own = sized(attention_norm=hidden, mlp_norm=hidden, residual_scale=int(self.scaled), **after)
+        return own | self.mixer.vectors(hidden) | self.ffn.vectors(hidden)
 
 
 @dataclass(frozen=True)
@@ -108,20 +137,43 @@ class ModelSpec:
     layer_format: Format | None = None  # Of attention's and a dense MLP's matrices. None is unquantised.
     head_format: Literal["fp8"] | None = None
     names: TensorNames = LLAMA_NAMES
+    embedding_scale: float = 1.0  # It is rounded to the embedding's dtype first.
+    softcap: float | None = None  # Logits become softcap * tanh(logit / softcap).
 
     def __post_init__(self) -> None:
-        if len({kind.mixer for kind in self.kinds}) > 1 or len({kind.experts for kind in self.kinds} - {None}) > 1:
-            raise ValueError("layers share one KV cache, one RoPE table and one shape of expert")
+        if len({kind.experts for kind in self.kinds} - {None}) > 1:
+            raise ValueError("layers share one shape of expert")
 
     @cached_property
     def kinds(self) -> tuple[LayerSpec, ...]:
         """In order of first use."""
         return tuple(dict.fromkeys(layer.kind for layer in dict.fromkeys(self.layers)))
 
-    @property
+    @cached_property
     def attention(self) -> Attention:
-        """What all layers share: everything but the window."""
-        return self.kinds[0].mixer
+        """What all attention layers share, which is everything but the window. Only for a model where they do."""
+        (shared,) = {kind.mixer for kind in self.kinds if isinstance(kind.mixer, Attention)}
+        return shared
+
+    @property
+    def ropes(self) -> tuple[Rope, ...]:
+        """In order of first use."""
+        return tuple(dict.fromkeys(kind.rope for kind in self.kinds if kind.rope))
+
+    @property
+    def fp32_norms(self) -> bool:
+        """Whether norm weights come in FP32, since 16 bits can't hold the stored ones plus 1."""
+        return self.names.zero_centred_norms
+
+    @cached_property
+    def cached_values(self) -> int:
+        """That each position adds to the KV cache."""
+        return sum(layer.mixer.cached_values for layer in self.layers)
+
+    @cached_property
+    def state_values(self) -> int:
+        """Of one conversation's recurrent state, which is FP32."""
+        return sum(layer.mixer.state_values for layer in self.layers)
 
     @property
     def experts(self) -> Experts | None:
@@ -139,14 +191,14 @@ class ModelSpec:
 
     def format_of(self, matrix: str) -> Format | None:
         """For one of `LayerSpec.matrices`."""
-        return None if matrix == "router" else self.layer_format
+        return None if matrix in NEVER_QUANTISED else self.layer_format
 
     def with_attention(self, **changes: Any) -> Self:
-        return self.with_layers(replace(layer, mixer=replace(layer.mixer, **changes)) for layer in self.layers)
+        return self.with_layers(layer.with_attention(**changes) for layer in self.layers)
 
     def with_windows(self, windows: Iterable[int]) -> Self:
         pairs = zip(self.layers, windows, strict=True)
-        return self.with_layers(replace(layer, mixer=replace(layer.mixer, window=window)) for layer, window in pairs)
+        return self.with_layers(layer.with_attention(window=window) for layer, window in pairs)
 
     def with_ffns(self, ffns: Iterable[Mlp]) -> Self:
         return self.with_layers(replace(layer, ffn=ffn) for layer, ffn in zip(self.layers, ffns, strict=True))
@@ -192,8 +244,8 @@ class ModelSpec:
 
     def kv_values_per_token(self, position: int) -> int:
         """Cached keys and values that a decode step at `position` reads."""
-        attended = sum(min(position + 1, window or position + 1) for window in self.windows)
-        return attended * 2 * self.attention.kv_dim
+        mixers = (layer.mixer for layer in self.layers)
+        return sum(min(position + 1, mixer.window or position + 1) * mixer.cached_values for mixer in mixers)
 
 
 def matrix_bytes(values: int, format: Format | None, value_bytes: int = 2) -> int:

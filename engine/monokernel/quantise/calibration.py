@@ -74,7 +74,7 @@ class Calibration:
             layer = replace(layer, **{name: part.float() for name, part in vars(layer).items() if part is not None})
         inputs = {"qkv": rms_norm(residual, layer.attention_norm, spec.rms_eps)}
         queries, new = before_attention(spec, layer, residual, self._rope)
-        inputs["out"] = attend(queries, new, new.new_empty(new.shape), 0, spec.mixer.window, layer.sinks).flatten(1)
+        inputs["out"] = attend(queries, new, new.new_empty(new.shape), 0, spec.attention.window, layer.sinks).flatten(1)
         residual = add_attention(layer, residual, inputs["out"])
         x = inputs["gate_up"] = rms_norm(residual, layer.mlp_norm, spec.rms_eps).to(layer.out.dtype)
         if spec.experts:
@@ -94,14 +94,14 @@ class Calibration:
 
 def balance(spec: LayerSpec, layer: Layer, power: Power) -> tuple[Layer, Power]:
     # Query heads that share a KV head get their values from the same rows, so they share those rows' factors.
-    shared = power["out"].view(spec.mixer.kv_heads, -1, spec.mixer.head_dim).mean(1, keepdim=True)
+    shared = power["out"].view(spec.attention.kv_heads, -1, spec.attention.head_dim).mean(1, keepdim=True)
     grow = {name: _factors(power[name], layer.qkv.dtype) for name in power if name != "out"}
     if spec.experts and spec.experts.format:  # Quantised experts stay as they are.
         grow["gate_up"].fill_(1)
     if "down" in grow and spec.ffn.gate_limit:  # The clamp does not let up's rows shrink.
         grow["down"].fill_(1)
     values = _factors(shared, layer.qkv.dtype)
-    grow["out"] = values.expand(-1, spec.mixer.heads // spec.mixer.kv_heads, -1).flatten()
+    grow["out"] = values.expand(-1, spec.attention.heads // spec.attention.kv_heads, -1).flatten()
 
     # In a routed layer the router takes gate_up's place, and `balance_expert` follows suit.
     fields = {name: "router" if name == "gate_up" and layer.router is not None else name for name in grow}

@@ -11,7 +11,7 @@ from .model import add_attention, add_mlp, attend, project_heads, rms_norm, rope
 
 def cache_shape(spec: DrafterSpec, context: int) -> tuple[int, ...]:
     """As one layer of the target's: [(keys, values), head, position, channel]."""
-    return (2, spec.layer.mixer.kv_heads, context, spec.layer.mixer.head_dim)
+    return (2, spec.layer.attention.kv_heads, context, spec.layer.attention.head_dim)
 
 
 class Drafter:
@@ -20,7 +20,7 @@ class Drafter:
         self.spec = weights.spec
         self.weights = weights = weights.to(target_embedding.device, target_embedding.dtype)
         self.embedding = target_embedding if weights.embedding is None else weights.embedding
-        self.rope = rope_table(self.spec.layer.mixer.rope, context, target_embedding.device)
+        self.rope = rope_table(self.spec.layer.attention.rope, context, target_embedding.device)
 
     def fuse(self, taps: Tensor) -> Tensor:
         """States [position, hidden], from the target's residuals [position, tap, target_hidden]."""
@@ -42,7 +42,7 @@ class Drafter:
         """The outputs at positions from `start`, whose keys and values join `cache`. `tokens` are one ahead."""
         spec, layer = self.spec.layer, self.weights.layer
         residual, queries, new = self.before_attention(states, tokens, start)
-        mixed = attend(queries.to(cache.dtype), new, cache, start, spec.mixer.window).to(layer.out.dtype)
+        mixed = attend(queries.to(cache.dtype), new, cache, start, spec.attention.window).to(layer.out.dtype)
         return add_mlp(spec, layer, add_attention(layer, residual, mixed))
 
     def next_states(self, outputs: Tensor) -> Tensor:

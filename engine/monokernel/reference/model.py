@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..errors import BackendError
+from ..model.features import features
 from ..model.spec import LayerSpec, ModelSpec, Rope
 from ..options import Progress
 from ..weights.base import Layer, Weights
@@ -39,7 +41,7 @@ def before_attention(spec: LayerSpec, layer: Layer, residual: Tensor, rope: Tens
 
 def project_heads(spec: LayerSpec, layer: Layer, x: Tensor, rope: Tensor) -> tuple[Tensor, Tensor]:
     """As `before_attention`, for rows that are normalised already."""
-    mixer = spec.mixer
+    mixer = spec.attention
     heads = F.linear(x.to(layer.qkv.dtype), layer.qkv, layer.qkv_bias).view(len(x), -1, mixer.head_dim).transpose(0, 1)
     turned = heads[: mixer.heads + mixer.kv_heads]  # Queries and keys.
     qk = turned.float()
@@ -122,6 +124,8 @@ class Model:
         self, weights: Weights, device: torch.device, dtype: torch.dtype, context: int, progress: Progress | None = None
     ) -> None:
         self.spec = spec = weights.spec
+        if missing := features(spec):
+            raise BackendError(f"The pytorch backend lacks {', '.join(missing)}")
         self.embedding = weights.embedding(device, dtype)
         self.head = self.embedding if spec.tied else weights.head(device, dtype)
         self.final_norm = weights.final_norm(device, dtype)
@@ -145,7 +149,7 @@ class Model:
         residual, rope = self.embedding[tokens].float(), self.rope[start : start + len(tokens)]
         for index, (spec, layer) in enumerate(zip(self.spec.layers, self.layers, strict=True)):
             queries, new = before_attention(spec, layer, residual, rope)
-            mixed = attend(queries, new, cache[index], start, spec.mixer.window, layer.sinks)
+            mixed = attend(queries, new, cache[index], start, spec.attention.window, layer.sinks)
             residual = add_attention(layer, residual, mixed)
             tally = None if routed is None else routed[index]
             fetch = partial(self.fetch, index)

@@ -139,12 +139,13 @@ class Generation:
     def _bytes_per_step(self) -> float:
         """The weights, and the mean of the keys and values that the timed steps read."""
         spec, first, steps = self._spec, len(self._job.prompt), len(self._ids) - 1
+        mixers = Counter((layer.mixer.window, layer.mixer.cached_values) for layer in spec.layers)
         attended = sum(
-            layers * (_attended_before(first + steps, window) - _attended_before(first, window))
-            for window, layers in Counter(spec.windows).items()
+            layers * values * (_attended_before(first + steps, window) - _attended_before(first, window))
+            for (window, values), layers in mixers.items()
         )
         value_bytes = 4 if self._info.dtype == "float32" else 2
-        return self._info.weight_bytes_per_token + attended / steps * 2 * spec.attention.kv_dim * value_bytes
+        return self._info.weight_bytes_per_token + attended / steps * value_bytes
 
 
 def _attended_before(position: int, window: int) -> int:

@@ -11,23 +11,32 @@ from torch import Tensor
 from ..model.spec import ModelSpec
 from .formats.matrix import Quantised
 
-MATRICES = ("qkv", "out", "gate_up", "down")  # The fields of a Layer that may be quantised.
+MATRICES = ("qkv", "out", "gate_up", "down")  # The fields that every Layer has for a matrix.
+QUANTISABLE = (*MATRICES, "q_up")
+_ALWAYS_FP32 = ("decay_rate", "step_bias", "choice_bias", "router_norm")
 
 
 def matrices_at(spec: ModelSpec, layer: int) -> tuple[str, ...]:
-    """The MATRICES that a layer has: a routed one leaves its MLP's to the experts."""
-    return tuple(name for name in spec.layers[layer].matrices(spec.hidden) if name in MATRICES)
+    """The QUANTISABLE matrices that a layer has: a routed one may leave its MLP's to the experts."""
+    return tuple(name for name in spec.layers[layer].matrices(spec.hidden) if name in QUANTISABLE)
+
+
+def dtype_of(spec: ModelSpec, field: str, dtype: torch.dtype) -> torch.dtype:
+    """Of a field of `Layer`, or the "final_norm", in a model that runs in `dtype`."""
+    wide = field in _ALWAYS_FP32 or (spec.fp32_norms and field.endswith("_norm"))
+    return torch.float32 if wide else dtype
 
 
 @dataclass(frozen=True)
 class Layer:
     """Matrices are [outputs, inputs]. A field is None where the spec has no such part.
 
-    In a routed layer `gate_up` and `down` are empty, and their biases have a row for each expert.
+    In a routed layer `gate_up` and `down` are the shared expert's, or empty, and their biases have a row for each
+    expert. `LayerSpec.matrices` and `LayerSpec.vectors` give the shapes, and `dtype_of` the dtypes.
     """
 
     attention_norm: Tensor
-    qkv: Tensor  # Query rows, then key rows, then value rows.
+    qkv: Tensor  # The mixer's spec gives the order of its rows.
     out: Tensor
     mlp_norm: Tensor
     gate_up: Tensor  # Gate rows, then up rows.
@@ -36,23 +45,43 @@ class Layer:
     out_bias: Tensor | None = None
     gate_up_bias: Tensor | None = None
     down_bias: Tensor | None = None
-    q_norm: Tensor | None = None
+    q_norm: Tensor | None = None  # With latent attention, these two are the latents' norms.
     k_norm: Tensor | None = None
     router: Tensor | None = None  # [experts, hidden]. Never quantised, so it counts as a vector.
     router_bias: Tensor | None = None
     sinks: Tensor | None = None  # One for each head.
+    attention_out_norm: Tensor | None = None
+    mlp_out_norm: Tensor | None = None
+    residual_scale: Tensor | None = None
+    # Of latent attention. The last two are never quantised, so they count as vectors.
+    q_up: Tensor | None = None
+    k_up: Tensor | None = None
+    v_up: Tensor | None = None
+    # Of a delta net.
+    conv: Tensor | None = None  # [position, channel]. The last position is the current token's.
+    decay_rate: Tensor | None = None  # A head's matrix is multiplied by exp(-decay_rate * softplus(step + step_bias)).
+    step_bias: Tensor | None = None
+    head_norm: Tensor | None = None
+    # Of sigmoid routing.
+    choice_bias: Tensor | None = None
+    # Of experts that are `apart`.
+    router_norm: Tensor | None = None
+    experts_norm: Tensor | None = None
+    expert_scales: Tensor | None = None
+    experts_out_norm: Tensor | None = None
+    shared_out_norm: Tensor | None = None
 
     @classmethod
     def without_matrices(cls, vectors: Mapping[str, Tensor]) -> "Layer":
-        """The norms and biases that go with quantised matrices. Its own matrices are empty."""
-        return cls(**dict.fromkeys(MATRICES, torch.empty(0, 0)), **vectors)
+        """Such as the norms and biases that go with quantised matrices. The MATRICES that it lacks are empty."""
+        return cls(**{**dict.fromkeys(MATRICES, torch.empty(0, 0)), **vectors})
 
     def vectors(self) -> dict[str, Tensor]:
-        return {name: part for name, part in vars(self).items() if part is not None and name not in MATRICES}
+        return {name: part for name, part in vars(self).items() if part is not None and name not in QUANTISABLE}
 
 
 class Weights(Protocol):
-    """Every call reads its tensors afresh, and returns them on `device` as `dtype`."""
+    """Every call reads its tensors afresh, and returns them on `device` as `dtype`, but see `dtype_of`."""
 
     @property
     def spec(self) -> ModelSpec: ...
@@ -105,7 +134,7 @@ class QuantisedWeights(ABC):
     def layer(self, index: int, device: torch.device, dtype: torch.dtype) -> Layer:
         layer, matrices = self.quantised_layer(index, device, self._narrow(dtype))
         parts = layer.vectors() | {name: matrix.dequantise() for name, matrix in matrices.items()}
-        return replace(layer, **{name: part.to(dtype) for name, part in parts.items()})
+        return replace(layer, **{name: part.to(dtype_of(self.spec, name, dtype)) for name, part in parts.items()})
 
     def expert(self, layer: int, index: int, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
         matrices = self.quantised_expert(layer, index, device, self._narrow(dtype))

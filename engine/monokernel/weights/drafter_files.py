@@ -135,7 +135,7 @@ def write_drafter(
 
 def _names(spec: DrafterSpec) -> dict[str, dict[str, Shape]]:
     """For each field of the weights or of their layer, the stored tensors that are stacked to make it."""
-    hidden, mixer, ffn, shapes = spec.hidden, spec.layer.mixer, spec.layer.ffn, spec.matrices()
+    hidden, mixer, ffn, shapes = spec.hidden, spec.layer.attention, spec.layer.ffn, spec.matrices()
     attention, mlp = "midlayer.self_attn", "midlayer.mlp"
     qkv = {f"{attention}.q_proj": mixer.q_dim} | {f"{attention}.{name}_proj": mixer.kv_dim for name in "kv"}
     projections = {

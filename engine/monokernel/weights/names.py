@@ -63,7 +63,7 @@ class Names:
 
     def layer(self, index: int) -> Projections:
         names, hidden, layer = self._names, self._spec.hidden, self._spec.layers[index]
-        mixer = layer.mixer
+        mixer = layer.attention
         qkv = zip(names.qkv, (mixer.q_dim, mixer.kv_dim, mixer.kv_dim), strict=True)
         found = {
             "qkv": [Projection(names.in_layer(index, module), rows, hidden, mixer.qkv_bias) for module, rows in qkv],
@@ -98,13 +98,13 @@ class Names:
         """The fields of `Layer` that are one stored tensor each."""
         names, hidden, layer = self._names, self._spec.hidden, self._spec.layers[index]
         norms = dict.fromkeys(("attention_norm", "mlp_norm"), hidden)
-        if layer.mixer.qk_norm:
-            norms |= dict.fromkeys(("q_norm", "k_norm"), layer.mixer.head_dim)
+        if layer.attention.qk_norm:
+            norms |= dict.fromkeys(("q_norm", "k_norm"), layer.attention.head_dim)
         found: dict[str, tuple[str, Shape]] = {
             field: (f"{names.in_layer(index, getattr(names, field))}.weight", (size,)) for field, size in norms.items()
         }
-        if layer.mixer.sinks:
-            found["sinks"] = names.in_layer(index, names.sinks), (layer.mixer.heads,)
+        if layer.attention.sinks:
+            found["sinks"] = names.in_layer(index, names.sinks), (layer.attention.heads,)
         if experts := layer.experts:
             found["router"] = f"{self.router(index)}.weight", (experts.count, hidden)
             if experts.router_bias:

@@ -1,17 +1,19 @@
 """Random weights in a model's shape, for timing it without a download."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 import torch
 from torch import Tensor
 
 from ..model.spec import MX_GROUP, ModelSpec
-from .base import Layer, PartlyQuantised, expert_shapes
+from .base import Layer, PartlyQuantised, dtype_of, expert_shapes
 from .formats import mxfp4
 from .formats.matrix import Quantised
 
 _E2M1_SIZE = 2.93  # The root mean square of MXFP4's sixteen values.
+# Means and deviations. A delta net's heads remember for some ten to some hundred tokens.
+_SPREADS = {"sinks": (1.0, 1.0), "conv": (0.0, 0.5), "step_bias": (-3.0, 1.0), "choice_bias": (0.0, 0.02)}
 
 
 @dataclass(frozen=True)
@@ -31,26 +33,10 @@ class RandomWeights:
 
     def layer(self, index: int, device: torch.device, dtype: torch.dtype) -> Layer:
         spec, noise = self.spec, self._noise(index, device, dtype)
-        own, none = spec.layers[index], torch.empty(0, 0)
-        mixer, ffn, experts = own.mixer, own.ffn, own.experts
-        each, width = (experts.count,) if experts else (), ffn.intermediate
-        return Layer(
-            attention_norm=noise.norm(spec.hidden),
-            qkv=noise.matrix(mixer.qkv_dim, spec.hidden),
-            out=noise.matrix(spec.hidden, mixer.q_dim),
-            mlp_norm=noise.norm(spec.hidden),
-            gate_up=none if experts else noise.matrix(2 * width, spec.hidden),
-            down=none if experts else noise.matrix(spec.hidden, width),
-            qkv_bias=noise.bias(mixer.qkv_dim) if mixer.qkv_bias else None,
-            out_bias=noise.bias(spec.hidden) if mixer.out_bias else None,
-            gate_up_bias=noise.bias(*each, 2 * width) if ffn.bias else None,
-            down_bias=noise.bias(*each, spec.hidden) if ffn.bias else None,
-            q_norm=noise.norm(mixer.head_dim) if mixer.qk_norm else None,
-            k_norm=noise.norm(mixer.head_dim) if mixer.qk_norm else None,
-            router=noise.matrix(experts.count, spec.hidden) if experts else None,
-            router_bias=noise.bias(experts.count) if experts and experts.router_bias else None,
-            sinks=noise.normal((mixer.heads,), 1.0, 1.0) if mixer.sinks else None,
-        )
+        shapes = spec.layers[index].vectors(spec.hidden) | spec.layers[index].matrices(spec.hidden)
+        names = (field.name for field in fields(Layer) if field.name in shapes)
+        parts = {name: noise.part(name, shapes[name]).to(dtype_of(spec, name, dtype)) for name in names}
+        return Layer.without_matrices(parts)
 
     def expert(self, layer: int, index: int, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
         if self.spec.experts and self.spec.experts.format == "mxfp4":
@@ -59,7 +45,7 @@ class RandomWeights:
         return {name: noise.matrix(*shape) for name, shape in expert_shapes(self.spec).items()}
 
     def final_norm(self, device: torch.device, dtype: torch.dtype) -> Tensor:
-        return self._noise(-2, device, dtype).norm(self.spec.hidden)
+        return self._noise(-2, device, dtype).norm(self.spec.hidden).to(dtype_of(self.spec, "final_norm", dtype))
 
     def head(self, device: torch.device, dtype: torch.dtype) -> Tensor:
         return self._noise(-1 if self.spec.tied else -3, device, dtype).matrix(self.spec.vocab, self.spec.hidden)
@@ -91,8 +77,13 @@ class _Noise:
     def norm(self, size: int) -> Tensor:
         return self.normal((size,), 1.0, 0.1)
 
-    def bias(self, *shape: int) -> Tensor:
-        return self.normal(shape, 0.0, 0.1)
+    def part(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        """A field of `Layer`."""
+        if name in _SPREADS:
+            return self.normal(shape, *_SPREADS[name])
+        if name.endswith("_bias"):
+            return self.normal(shape, 0.0, 0.1)
+        return self.matrix(*shape) if len(shape) == 2 else self.norm(*shape)
 
     def mxfp4(self, rows: int, columns: int) -> Quantised:
         """About as large as a `matrix`."""

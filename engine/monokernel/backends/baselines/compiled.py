@@ -12,6 +12,7 @@ from torch import Tensor
 from torch._dynamo.exc import ShortenTraceback
 
 from ...errors import BackendError
+from ...model.features import features
 from ...options import Progress
 from ...reference.model import Model
 from ...request import Sampling
@@ -40,6 +41,8 @@ class CompiledBackend:
     def __init__(self, weights: Weights, context: int, device: torch.device, progress: Progress | None = None) -> None:
         if weights.spec.experts:
             raise BackendError("The compiled backend does not run mixtures of experts; use --backend pytorch")
+        if missing := features(weights.spec):
+            raise BackendError(f"The compiled backend lacks {', '.join(missing)}; use --backend pytorch")
         self.context = context
         self.device = device_name(device)
         self.dtype = working_dtype(weights.spec.dtype, device)

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...errors import BackendError
+from ...model.features import features
 from ...model.spec import ModelSpec
 from ...options import Progress
 from ...weights.base import Layer, Weights
@@ -12,6 +14,8 @@ from ...weights.base import Layer, Weights
 
 def build_model(weights: Weights, device: torch.device, dtype: torch.dtype, progress: Progress | None) -> Any:
     spec = weights.spec
+    if missing := features(spec):
+        raise BackendError(f"The transformers backend can't be given this model's {', '.join(missing)}")
     with torch.device("meta"):
         model = _empty_model(spec)
     body = model.model

@@ -47,7 +47,7 @@ class PackedDrafter:
             "draft_streams": streams,
             "draft_vectors": torch.cat([padded(own, plan.hidden).flatten(), layer]),  # DraftVectors, then the layer's.
             "draft_embedding": embedding,
-            "draft_rope": rope_table(spec.layer.mixer.rope, positions, device),
+            "draft_rope": rope_table(spec.layer.attention.rope, positions, device),
             "draft_ids": weights.target_ids[order].int(),
         }
 

@@ -56,7 +56,7 @@ def _drafter(plan: Plan) -> list[str]:
         return []
     kind, matrices = plan.draft_kind, plan.draft_matrices
     exponent = _exponent(plan, bool(kind.format))
-    place = {"drafts": True, "sliding": False, "window": spec.layer.mixer.window, "count_arrivals": False}
+    place = {"drafts": True, "sliding": False, "window": spec.layer.attention.window, "count_arrivals": False}
     constants = {
         "taps": len(spec.taps),
         "norm_each_tap": spec.tap_norm == "each",
@@ -81,7 +81,7 @@ def _drafter(plan: Plan) -> list[str]:
 
 
 def _mixer(name: str, kind: LayerKind, exponent: int, place: Mapping[str, float], **types: str) -> list[str]:
-    mixer = kind.spec.mixer
+    mixer = kind.spec.attention
     own = ("heads", "kv_heads", "head_dim", "qkv_bias", "out_bias", "qk_norm", "sinks")
     constants = {
         **{field: getattr(mixer, field) for field in own},

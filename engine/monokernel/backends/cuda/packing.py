@@ -154,7 +154,7 @@ def fill(targets: Mapping[str, Tensor], parts: Mapping[str, Tensor]) -> None:
 
 def _unpadded(spec: LayerSpec, hidden: int, parts: Mapping[str, Tensor]) -> Layer:
     """The hidden size's padding is cut off, since a norm would count it. The MLP's stays, and adds zeros."""
-    mixer, experts = spec.mixer, spec.experts
+    mixer, experts = spec.attention, spec.experts
     return Layer(
         attention_norm=parts["attention_norm"][:hidden],
         qkv=parts["qkv"][:, :hidden],

@@ -16,6 +16,7 @@ from ..ngram.table import TOKEN_BITS
 from .probe import Gpu
 from .profile import stages_of
 from .shapes import PART_COLUMNS, LayerKind, Matrix, round_up
+from .support import lacks
 from .tuning import Tuning, tuning_for
 
 STREAM_ALIGNMENT = 256
@@ -113,7 +114,7 @@ class Plan:
     def draft_kind(self) -> LayerKind:
         """The drafter's layer. It is quantised wherever its sizes allow, since it can't change the text."""
         assert self.drafter
-        whole = self.hidden % GROUP == 0 and self.drafter.layer.mixer.q_dim % GROUP == 0
+        whole = self.hidden % GROUP == 0 and self.drafter.layer.attention.q_dim % GROUP == 0
         format = self.tuning.draft_format if whole else None
         return self._kind(self.drafter.layer, format, _tile_k(format))
 
@@ -142,11 +143,11 @@ class Plan:
     def whole_columns(self) -> int:
         """The same for one token. A dense MLP's longer vector comes in windows, where it would leave a short ring."""
         kinds, least = self._all_kinds, self.tuning.single_window_columns
-        longest = max(self.hidden, *(max(kind.spec.mixer.q_dim, kind.active * kind.intermediate) for kind in kinds))
+        longest = max(self.hidden, *(max(kind.spec.attention.q_dim, kind.active * kind.intermediate) for kind in kinds))
         if self.gpu.shared_bytes - 2 * longest >= 1024 * self.tuning.spare_kb:
             return longest
         routed = (kind.active * kind.intermediate for kind in kinds if kind.spec.experts)
-        return min(longest, max(least, self.hidden, *(kind.spec.mixer.q_dim for kind in kinds), *routed))
+        return min(longest, max(least, self.hidden, *(kind.spec.attention.q_dim for kind in kinds), *routed))
 
     @property
     def input_values(self) -> int:
@@ -229,7 +230,7 @@ class Plan:
             return None
         if drafter.hidden != self.spec.hidden:
             return f"the drafter's hidden size, {drafter.hidden}, is not the model's"
-        if reason := _head_obstacle(drafter.layer.mixer.head_dim, "the drafter's"):
+        if reason := _head_obstacle(drafter.layer.attention.head_dim, "the drafter's"):
             return reason
         if any(matrix.rows // matrix.run < self.blocks for matrix in self.draft_matrices.values()):
             return f"the drafter is too small to share among {self.blocks} blocks"
@@ -238,6 +239,8 @@ class Plan:
 
 def obstacle(spec: ModelSpec) -> str | None:
     """Why the kernel can't run this model on any card."""
+    if missing := lacks(spec):
+        return f"the kernel lacks {', '.join(missing)}"
     experts = spec.experts
     if reason := _head_obstacle(spec.attention.head_dim, "this model's"):
         return reason

@@ -107,7 +107,7 @@ class Prefill:
 
     def _layer(self, index: int, cache: Tensor, start: int, count: int, halves: _Halves, whole: bool = False) -> None:
         plan = self._model.plan
-        mixer, (before, after) = plan.spec.layers[index].mixer, halves[plan.schedule[index]]
+        mixer, (before, after) = plan.spec.layers[index].attention, halves[plan.schedule[index]]
         queries, new = (
             self._heads[: mixer.heads, :count],
             torch.unflatten(self._heads[mixer.heads :, :count], 0, (2, -1)),
@@ -128,8 +128,8 @@ class Prefill:
 
     def _before(self, spec: LayerSpec, layer: Layer, size: int) -> None:
         queries, new = before_attention(spec, layer, self._residual[:size], self._angles[:size])
-        self._heads[: spec.mixer.heads, :size] = queries
-        self._heads[spec.mixer.heads :, :size] = new.flatten(0, 1)
+        self._heads[: spec.attention.heads, :size] = queries
+        self._heads[spec.attention.heads :, :size] = new.flatten(0, 1)
 
     def _after(self, spec: LayerSpec, layer: Layer, size: int) -> None:
         residual = add_attention(layer, self._residual[:size], self._attended[:size])

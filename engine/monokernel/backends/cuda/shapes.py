@@ -88,7 +88,7 @@ class LayerKind:
     @property
     def vector_shapes(self) -> VectorShapes:
         """MixerVectors and then FfnVectors, of kernels/layers/vectors.cuh."""
-        hidden, mixer = self.hidden, self.spec.mixer
+        hidden, mixer = self.hidden, self.spec.attention
         each = (self.experts,) if self.spec.experts and self.spec.ffn.bias else ()
         return {
             "attention_norm": (hidden,),
@@ -109,13 +109,13 @@ class LayerKind:
     @property
     def group_heads(self) -> int:
         """Query heads of a GQA group: as many of one KV head's as the MMA has columns."""
-        group = self.spec.mixer.heads // self.spec.mixer.kv_heads
+        group = self.spec.attention.heads // self.spec.attention.kv_heads
         return max(n for n in range(1, self._columns + 1) if group % n == 0)
 
     @property
     def bundle_nodes(self) -> int:
         """Nodes that share a task of attention. Alone they are faster, for as long as each task has its own block."""
-        crowded = 2 * self.step_tokens * self._groups > self.blocks and self.spec.mixer.head_dim <= 64
+        crowded = 2 * self.step_tokens * self._groups > self.blocks and self.spec.attention.head_dim <= 64
         bundles = crowded if self.tuning.bundles is None else self.tuning.bundles
         return min(self.step_tokens, self._columns // self.group_heads) if bundles else 1
 
@@ -130,14 +130,14 @@ class LayerKind:
     @property
     def attention_bytes(self) -> int:
         """AttentionScratch, of kernels/attention/tile.cuh."""
-        head_dim = self.spec.mixer.head_dim
+        head_dim = self.spec.attention.head_dim
         column = 2 * (head_dim + 32) + 4 * self.tuning.warps * (head_dim + 6)
         return self.bundle_nodes * (self.group_heads * column + 2 * head_dim) + 4 * self.step_tokens * head_dim
 
     @property
     def mixer_mailbox_bytes(self) -> int:
         """One node's MixerBuffers, of kernels/comm/buffers.cuh, at most."""
-        mixer, short = self.spec.mixer, self.short_splits
+        mixer, short = self.spec.attention, self.short_splits
         split = round_up(2 * mixer.q_dim, 128) + 4 * self.tuning.warps * round_up(mixer.heads, 32)
         return 4 * (3 * self.hidden + mixer.qkv_dim) + split * (short * (short + 1) // 2 + self.long_splits) + 256
 
@@ -151,7 +151,7 @@ class LayerKind:
 
     @property
     def _groups(self) -> int:
-        return self.spec.mixer.heads // self.group_heads
+        return self.spec.attention.heads // self.group_heads
 
 
 def round_up(size: int, multiple: int) -> int:

@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...model.features import features
 from ...model.spec import ModelSpec
 from ...options import Progress
 from ...reference.model import Model, Taps, add_attention, add_mlp, attend, before_attention, rope_table
@@ -36,7 +37,13 @@ def pack(weights: Weights, device: torch.device, context: int, progress: Progres
 def suits(spec: ModelSpec, device: torch.device) -> bool:
     quantized = torch.backends.quantized
     fbgemm = device.type == "cpu" and "fbgemm" in quantized.supported_engines and quantized.engine in ("x86", "fbgemm")
-    return fbgemm and spec.dtype == "bfloat16" and spec.experts is None and spec.parameters <= _MOST_PARAMETERS
+    return (
+        fbgemm
+        and spec.dtype == "bfloat16"
+        and spec.experts is None
+        and not features(spec)
+        and spec.parameters <= _MOST_PARAMETERS
+    )
 
 
 class PackedMatrix:
@@ -114,7 +121,7 @@ class PackedModel(Model):
         """For a prompt. Attention is several times faster in FP32."""
 
         def mix(index: int, queries: Tensor, new: Tensor) -> Tensor:
-            window, end = self.spec.layers[index].mixer.window, start + len(tokens)
+            window, end = self.spec.layers[index].attention.window, start + len(tokens)
             cache[index, :, :, start:end] = new
             return attend(queries, new, cache[index, :, :, :end].float(), start, window, self.layers[index].sinks)
 
@@ -128,7 +135,7 @@ class PackedModel(Model):
         made = []
 
         def mix(index: int, queries: Tensor, new: Tensor) -> Tensor:
-            window, sinks, own = self.spec.layers[index].mixer.window, self.layers[index].sinks, cache[index]
+            window, sinks, own = self.spec.layers[index].attention.window, self.layers[index].sinks, cache[index]
             made.append(new := new.to(cache.dtype))
             rows = zip(torch.split(queries.to(cache.dtype), 1, 1), torch.split(new, 1, 2), positions, strict=True)
             return torch.cat([attend(query, pair, own, at, window, sinks) for query, pair, at in rows]).float()

@@ -28,7 +28,7 @@ def forward(model: Model, tokens: Tensor, cache: Tensor, start: int) -> Tensor:
     for index, (spec, narrow, layer_cache) in enumerate(zip(model.spec.layers, model.layers, cache, strict=True)):
         layer = Layer(**{name: part.float() for name, part in vars(narrow).items() if part is not None})
         queries, new = before_attention(spec, layer, residual, model.rope[start:end])
-        mixed = attend(queries, new, layer_cache[:, :, :end].float(), start, spec.mixer.window, layer.sinks)
+        mixed = attend(queries, new, layer_cache[:, :, :end].float(), start, spec.attention.window, layer.sinks)
         layer_cache[:, :, start:end] = new
         mix = partial(mix_experts, spec.experts, layer, fetch=partial(_fetch, model, index)) if spec.experts else None
         residual = add_mlp(spec, layer, add_attention(layer, residual, mixed), mix)

@@ -15,8 +15,7 @@ def gpt_oss(config: Config) -> ModelSpec:
     absent = {"rope_theta": 150_000, "rope_parameters": _YARN, "rms_norm_eps": 1e-5}
     config = replace(config, values={**config.values, **{key: config.get(key, value) for key, value in absent.items()}})
     spec, bias = read_decoder(config, positions=131_072, kv_heads=8, head_dim=64), config.flag("attention_bias", True)
-    if config.get("swiglu_alpha", CLAMPED_GATE_SLOPE) != CLAMPED_GATE_SLOPE:
-        raise config.wrong("swiglu_alpha", f"{CLAMPED_GATE_SLOPE}, the only slope supported")
+    config.only("swiglu_alpha", CLAMPED_GATE_SLOPE)
     layers, limit = len(spec.layers), config.number("swiglu_limit", 7)
     experts = read_experts(config, active=4, intermediate=config.integer("intermediate_size"))
     return (

@@ -86,8 +86,8 @@ def test_shards_and_template_files_are_downloaded(hub, tmp_path):
 
 
 def test_an_unknown_family_is_refused_before_anything_large(hub):
-    edit_json(hub.models[NAME] / "config.json", model_type="mamba")
-    with pytest.raises(ModelError, match="mamba"):
+    edit_json(hub.models[NAME] / "config.json", model_type="unheard_of")
+    with pytest.raises(ModelError, match="unheard_of"):
         Engine.load(NAME)
     assert hub.downloads == ["config.json"]
 

@@ -12,6 +12,7 @@ if TYPE_CHECKING:  # The server imports this module, and answers before torch ha
     from numpy.typing import NDArray
     from torch import Tensor
 
+    from ..model.spec import Dtype
     from ..weights.drafter import DrafterWeights
 
 # A backend names in its attribute `supports` which of these fields of a job it honours. The engine refuses the rest.
@@ -74,6 +75,17 @@ class Tokens:
     logprobs: Sequence[Logprobs] = ()
     verdicts: Sequence[Verdict] = ()  # One for each token, or none if nothing was drafted.
     prompt_logprobs: Sequence[Logprobs] = ()  # With a job's first tokens: one for each of `job.prompt[1:]`.
+
+
+@dataclass(frozen=True)
+class ForeignSpec:
+    """What is known of a model that only transformers implements. Its layers and its cache are not."""
+
+    vocab: int
+    max_positions: int
+    dtype: "Dtype"
+    parameters: int
+    parameters_per_token: int
 
 
 class Backend(Protocol):

@@ -11,7 +11,7 @@ from ..model.spec import ModelSpec
 from ..options import BACKENDS, CPU_MODEL, DEFAULT_CONTEXT_CAP, GPU_MODEL, MOST_BATCH, Progress
 from ..weights.base import Weights
 from ..weights.drafter import DrafterWeights
-from .base import Backend
+from .base import Backend, ForeignSpec
 from .failures import explain
 
 
@@ -29,7 +29,7 @@ def check_available(name: str) -> None:
         probe()
 
 
-def choose_context(spec: ModelSpec, context: int | None) -> int:
+def choose_context(spec: ModelSpec | ForeignSpec, context: int | None) -> int:
     if context is None:
         return min(spec.max_positions, DEFAULT_CONTEXT_CAP)
     if type(context) is not int or not 2 <= context <= spec.max_positions:
@@ -91,10 +91,10 @@ def build(
     return backend, " ".join(notes) or None
 
 
-def weight_bytes_per_token(backend: Backend, spec: ModelSpec) -> int:
+def weight_bytes_per_token(backend: Backend, spec: ModelSpec | ForeignSpec) -> int:
     """Only the kernel keeps quantised weights small."""
     value_bytes: int = getattr(torch, backend.dtype).itemsize
-    if backend.name == "monokernel":
+    if backend.name == "monokernel" and isinstance(spec, ModelSpec):
         return spec.weight_bytes_per_token(value_bytes)
     return spec.parameters_per_token * value_bytes
 
@@ -122,7 +122,7 @@ def _build(
         if name == "transformers":
             from .baselines.transformers import TransformersBackend
 
-            return TransformersBackend(weights, context, device, progress)
+            return TransformersBackend.of(weights, context, device, progress)
         from .pytorch.backend import EagerBackend
 
         return EagerBackend(weights, context, device, progress, speculate=speculate, drafter=drafter)

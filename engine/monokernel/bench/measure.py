@@ -67,7 +67,8 @@ def measure(engine: Engine, workload: Workload, progress: Progress) -> Measureme
         )
     requests = [workload.request(info.vocab, index) for index in range(batch)]
     stage = f"Timing {info.backend}"
-    runs, routed, experts = [], loaded_model(engine).backend.routed, loaded_model(engine).spec.experts
+    loaded = loaded_model(engine)
+    runs, routed, experts = [], loaded.backend.routed, loaded.spec.experts if loaded.spec else None
     for done in range(workload.runs + 1):
         if done == 1 and routed is not None:
             with engine.exclusive():
@@ -102,7 +103,7 @@ def measure(engine: Engine, workload: Workload, progress: Progress) -> Measureme
 def _weight_bytes(engine: Engine, routing: Routing | None) -> float:
     """A step reads each weight once, and a batch activates more experts than one token does."""
     spec, one_token = loaded_model(engine).spec, engine.info.weight_bytes_per_token
-    if routing is None or spec.experts is None:
+    if routing is None or spec is None or spec.experts is None:
         return one_token
     one_more = spec.with_experts(active=routing.active + 1)
     each = weight_bytes_per_token(loaded_model(engine).backend, one_more) - one_token
@@ -110,10 +111,11 @@ def _weight_bytes(engine: Engine, routing: Routing | None) -> float:
 
 
 def _kv_bytes(engine: Engine, context: int, run: Run) -> float:
-    """Each request's keys and values at the positions that were timed."""
+    """Each request's keys and values at the positions that were timed. None are counted if the layers are unknown."""
+    if (spec := loaded_model(engine).spec) is None:
+        return 0
     kv_values = sum(
-        fmean(map(loaded_model(engine).spec.kv_values_per_token, range(context + first, context + last)))
-        for first, last in run.spans
+        fmean(map(spec.kv_values_per_token, range(context + first, context + last))) for first, last in run.spans
     )
     value_bytes: int = getattr(torch, engine.info.dtype).itemsize
     return kv_values * value_bytes

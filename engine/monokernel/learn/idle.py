@@ -57,7 +57,7 @@ class IdleLearner:
     def _teach(self) -> None:
         model, info = loaded_model(self._engine), self._engine.info
         drafts = info.speculation and (info.backend != "pytorch" or info.one_pass)
-        if not (drafts and isinstance(model.backend, DraftingBackend) and model.source):
+        if not (drafts and isinstance(model.backend, DraftingBackend) and model.source and model.spec):
             self._say(f"Not learning: here the {info.backend} backend can't use a drafter.")
             self._from_requests = False
             return

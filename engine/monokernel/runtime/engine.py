@@ -10,8 +10,8 @@ from threading import Event
 from typing import Self, cast
 
 from ..backends import select
-from ..backends.base import Backend, Job, wait_for_full_speed
-from ..errors import DeviceLostError, RequestError
+from ..backends.base import Backend, ForeignSpec, Job, wait_for_full_speed
+from ..errors import DeviceLostError, RequestError, UnsupportedError
 from ..gpus import peak_bandwidth
 from ..model.config import Config
 from ..model.families import read_spec
@@ -29,9 +29,10 @@ from ..weights.drafter_store import DrafterChoice
 from ..weights.hub import Source, locate
 from ..weights.quantised_checkpoint import open_checkpoint
 from ..weights.random import RandomWeights
+from .fallback import Fallback
 from .generation import Generation
 from .info import Info
-from .preflight import as_likely_stored, check_memory
+from .preflight import as_likely_stored, check_foreign_memory, check_memory
 from .scheduler import Scheduler
 from .stream import Stream
 
@@ -43,7 +44,7 @@ class Engine:
         self,
         backend: Backend,
         text: Codec | None,
-        spec: ModelSpec,
+        spec: ModelSpec | ForeignSpec,
         *,
         model: str = "",
         defaults: Defaults | None = None,
@@ -65,7 +66,7 @@ class Engine:
             model=model,
             backend=backend.name,
             device=backend.device,
-            weights=format_name(spec) or backend.dtype,
+            weights=(format_name(spec) if isinstance(spec, ModelSpec) else None) or backend.dtype,
             stored_weights=stored_format or backend.dtype,
             dtype=backend.dtype,
             real_weights=real_weights,
@@ -73,7 +74,8 @@ class Engine:
             vocab=self._vocab,
             note=" ".join(filter(None, [note, *(source.notes if source else ()), defaults.note])) or None,
             weight_bytes_per_token=select.weight_bytes_per_token(backend, spec),
-            peak_bandwidth=peak_bandwidth(backend.device),
+            # A share of it needs the size of the cache.
+            peak_bandwidth=peak_bandwidth(backend.device) if isinstance(spec, ModelSpec) else None,
             defaults=defaults.sampling,
             speculation=backend.ngram_table is not None,
             max_batch=backend.max_batch,
@@ -115,31 +117,29 @@ class Engine:
         select.check_available(backend)
         model = select.default_model() if model is None else model
         source = locate(model, progress, revision)
-        spec = read_spec(Config.read(source.folder / "config.json"))
+        config = Config.read(source.folder / "config.json")
+        make = partial(cls, model=str(model), max_queue=max_queue, source=source, drafter_choice=drafter)
+        try:
+            spec = read_spec(config)
+        except UnsupportedError as lack:
+            fallback = Fallback(config, str(lack), backend, weights, drafter)
+            context = select.choose_context(fallback.spec, context)
+            check_foreign_memory(str(model), fallback.spec)
+            text, defaults = _read_text(source, chat_template)
+            built, notes = fallback.build(source, context, progress)
+            source.mark_whole()
+            return make(built, text, fallback.spec, defaults=defaults, note=" ".join(notes))
         check_format(weights, spec.layer_format)
         context = select.choose_context(spec, context)
         check_memory(str(model), as_likely_stored(spec), backend, weights, context)
         drafters = DrafterChoice(drafter, spec, speculate and backend not in BASELINES, progress)
-        source.fetch([*FILES, "generation_config.json"], "Downloading the tokenizer")
-        text = Codec(source.folder, None if chat_template is None else Path(chat_template))
-        defaults = Defaults.read(source.folder)
+        text, defaults = _read_text(source, chat_template)
         stored = open_checkpoint(source)
         source.mark_whole()
         check_memory(str(model), stored.spec, backend, weights, context)
         learned, tensors = drafters.load(source, stored), quantise(stored, weights)
         built, note = select.build(backend, tensors, context, progress, speculate, max_batch, drafter=learned)
-        return cls(
-            built,
-            text,
-            tensors.spec,
-            model=str(model),
-            defaults=defaults,
-            stored_format=format_name(spec),
-            note=note,
-            max_queue=max_queue,
-            source=source,
-            drafter_choice=drafter,
-        )
+        return make(built, text, tensors.spec, defaults=defaults, stored_format=format_name(spec), note=note)
 
     def stream(self, request: Request | str) -> Stream:
         """Queues the request at once. A request that is refused raises here, before any event."""
@@ -316,6 +316,11 @@ def engine_from_weights(
     real, weights = not isinstance(weights, RandomWeights), quantise(weights, format)
     built, note = select.build(backend, weights, context, progress, speculate, max_batch)
     return Engine(built, None, weights.spec, model=name, real_weights=real, note=note)
+
+
+def _read_text(source: Source, chat_template: str | Path | None) -> tuple[Codec, Defaults]:
+    source.fetch([*FILES, "generation_config.json"], "Downloading the tokenizer")
+    return Codec(source.folder, None if chat_template is None else Path(chat_template)), Defaults.read(source.folder)
 
 
 def _ready_for_timing(backend: Backend, forget: bool) -> None:

@@ -4,7 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Generator, Mapping
 
-from ..backends.base import Backend, Job, Tokens, Verdict
+from ..backends.base import Backend, ForeignSpec, Job, Tokens, Verdict
 from ..errors import MonokernelError
 from ..model.spec import ModelSpec
 from ..request import Delta, FinishReason, Logprobs, Result, ToolCall
@@ -24,7 +24,7 @@ class Generation:
         backend: Backend,
         job: Job,
         answer: Answer,
-        spec: ModelSpec,
+        spec: ModelSpec | ForeignSpec,
         info: Info,
         notes: tuple[str, ...],
         stop_tokens: Mapping[int, str],
@@ -139,6 +139,7 @@ class Generation:
     def _bytes_per_step(self) -> float:
         """The weights, and the mean of the keys and values that the timed steps read."""
         spec, first, steps = self._spec, len(self._job.prompt), len(self._ids) - 1
+        assert isinstance(spec, ModelSpec), "no other has a peak bandwidth"
         mixers = Counter((layer.mixer.window, layer.mixer.cached_values) for layer in spec.layers)
         attended = sum(
             layers * values * (_attended_before(first + steps, window) - _attended_before(first, window))

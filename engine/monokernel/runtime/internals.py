@@ -21,13 +21,14 @@ if TYPE_CHECKING:  # The server imports this module, and answers before torch ha
 class LoadedModel:
     backend: Backend
     codec: "Codec | None"  # None where prompts and answers are token ids alone.
-    spec: ModelSpec
+    spec: ModelSpec | None  # None where only transformers implements the model.
     source: "Source | None"  # Its folder holds the very files that were loaded, wherever the name has moved since.
     drafter_choice: str | Path | None  # As `Engine.load` was given it.
 
 
 def loaded_model(engine: "Engine") -> LoadedModel:
-    return LoadedModel(engine._backend, engine._text, engine._spec, engine._source, engine._drafter_choice)
+    spec = engine._spec if isinstance(engine._spec, ModelSpec) else None
+    return LoadedModel(engine._backend, engine._text, spec, engine._source, engine._drafter_choice)
 
 
 def warm_up_text(engine: "Engine") -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from ..backends.base import ForeignSpec
 from ..backends.cuda.plan import Plan
 from ..backends.cuda.probe import check_torch_build, probe
 from ..backends.pytorch.backend import device_name, working_dtype
@@ -32,6 +33,20 @@ def check_memory(model: str, spec: ModelSpec, backend: str, weights: str | None,
         _check_gpu(model, spec, backend, weights, context)
     elif backend != "monokernel":
         _check_host(model, quantised_spec(spec, weights))
+
+
+def check_foreign_memory(model: str, spec: ForeignSpec) -> None:
+    """The weights alone: transformers' cache grows with the text."""
+    if not torch.cuda.is_available():
+        return _check_host(model, spec)
+    check_torch_build()
+    device, free = torch.device("cuda"), _free_gpu_bytes()
+    dtype = working_dtype(spec.dtype, device)
+    if (need := spec.parameters * getattr(torch, dtype).itemsize) > free:
+        raise BackendError(
+            f"{model} needs {gigabytes(need)} of GPU memory in {dtype} on transformers, and {device_name(device)} has "
+            f"{gigabytes(free)} free; no --weights or --context would make it fit"
+        )
 
 
 def _check_gpu(model: str, spec: ModelSpec, backend: str, weights: str | None, context: int) -> None:
@@ -82,7 +97,7 @@ def _free_gpu_bytes() -> int:
     return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
 
 
-def _check_host(model: str, spec: ModelSpec) -> None:
+def _check_host(model: str, spec: ModelSpec | ForeignSpec) -> None:
     """The KV cache takes memory only as it fills, and other programs may give way, so neither counts."""
     dtype = working_dtype(spec.dtype, torch.device("cpu"))
     need, most = spec.parameters * getattr(torch, dtype).itemsize, _host_bytes()

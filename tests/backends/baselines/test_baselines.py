@@ -63,10 +63,10 @@ def assert_same_as_pytorch(backend, weights, device):
         assert dict(ours.logprobs[0].top) == pytest.approx(dict(theirs.logprobs[0].top), abs=1e-3)
 
 
-@pytest.fixture(params=[CompiledBackend, TransformersBackend])
+@pytest.fixture(params=[CompiledBackend, TransformersBackend.of], ids=["compiled", "transformers"])
 def build(request):
     """Compiling for the CPU takes a minute a shape, so only one test below does it."""
-    if request.param is TransformersBackend:
+    if request.param is not CompiledBackend:
         pytest.importorskip("transformers")
     with torch.compiler.set_stance("force_eager"):
         yield lambda weights: request.param(weights, CONTEXT, CPU)
@@ -106,7 +106,7 @@ def test_transformers_runs_experts_as_pytorch_does(family, changes, experts, dev
     spec = ROUTED_SPECS[family]
     weights = RandomWeights(changed(spec.with_experts(**experts), vocab=333, dtype="float32", **changes))
     device = torch.device(device)
-    assert_same_as_pytorch(TransformersBackend(weights, CONTEXT, device), weights, device)
+    assert_same_as_pytorch(TransformersBackend.of(weights, CONTEXT, device), weights, device)
 
 
 def test_the_compiled_lane_declines_experts_by_name():
@@ -118,7 +118,7 @@ def test_the_compiled_lane_declines_experts_by_name():
 def test_transformers_decodes_as_pytorch_does_on_the_gpu():
     pytest.importorskip("transformers")
     weights, device = RandomWeights(EVERYTHING), torch.device("cuda")
-    assert_same_as_pytorch(TransformersBackend(weights, CONTEXT, device), weights, device)
+    assert_same_as_pytorch(TransformersBackend.of(weights, CONTEXT, device), weights, device)
 
 
 def test_an_end_token_is_the_last(build):
@@ -159,7 +159,7 @@ def test_nan_logits_are_an_error_and_the_next_job_works(build):
 def test_without_transformers_the_lane_names_the_fix(monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(BackendError, match="pip install transformers"):
-        TransformersBackend(RandomWeights(PLAIN), CONTEXT, CPU)
+        TransformersBackend.of(RandomWeights(PLAIN), CONTEXT, CPU)
 
 
 def test_without_a_compiler_the_lane_names_the_fix(monkeypatch, tmp_path):

@@ -13,6 +13,7 @@ from ...runtime.internals import loaded_model
 from .lanes import NAMES, Copy, EngineLane, Served, weights_option
 
 if TYPE_CHECKING:
+    from ...model.spec import ModelSpec
     from ...runtime.engine import Engine
 
 # A baseline with a static cache attends over all of it, so a longer one would slow that lane unfairly.
@@ -26,7 +27,7 @@ class Entrants:
     def __init__(self, engine: Engine, model: str | Path | None) -> None:
         info, served, loaded = engine.info, Served(engine), loaded_model(engine)
         self.context = min(CONTEXT, info.context)
-        obstacles, model = _obstacles(info, routed=loaded.spec.experts is not None), model or info.model
+        obstacles, model = _obstacles(info, loaded.spec), model or info.model
         self.absent = [f"{NAMES[backend]} {why}" for backend, why in obstacles.items() if why]
 
         # A served engine that is quantised has the stacked lane already.
@@ -54,14 +55,16 @@ class Entrants:
             copy.close()
 
 
-def _obstacles(info: Info, routed: bool) -> dict[str, str | None]:
+def _obstacles(info: Info, spec: ModelSpec | None) -> dict[str, str | None]:
     """For each other backend, why it can't race here, or None if it can."""
     obstacles = {
         "monokernel": "needs a GPU" if info.device == "CPU" else "is not the backend being served",
         "compiled": "needs a GPU for its CUDA graphs" if info.device == "CPU" else None,
         "transformers": None if find_spec("transformers") else "is not installed (pip install transformers)",
     }
-    if routed:
+    if spec is None:
+        obstacles["compiled"] = "does not run this model"
+    elif spec.experts:
         obstacles["compiled"] = "does not run mixtures of experts"
     obstacles.pop(info.backend, None)
     return obstacles

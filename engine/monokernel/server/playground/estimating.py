@@ -73,7 +73,13 @@ def _plain(modules: list[Any]) -> list[Any]:
 def _subject(form: EstimateForm, engine: Callable[[], "Engine"]) -> Subject:
     if form.config is not None:
         return _pasted(form.config)
-    return of_spec(engine().info.model, loaded_model(engine()).spec) if form.shape is None else of_shape(form.shape)
+    if form.shape is not None:
+        return of_shape(form.shape)
+    name, loaded = engine().info.model, loaded_model(engine())
+    if loaded.spec:
+        return of_spec(name, loaded.spec)
+    assert loaded.source, "transformers' models come from files"
+    return of_config(name, Config.read(loaded.source.folder / "config.json"))
 
 
 def answer(form: EstimateForm, engine: Callable[[], "Engine"]) -> Response:

@@ -18,6 +18,7 @@ from tests.support.checkpoints import (
     save_checkpoint,
     store_as_mxfp4,
 )
+from tests.support.families import CASES, save_case
 
 CPU = torch.device("cpu")
 IDS = torch.randint(320, (310,), generator=torch.Generator().manual_seed(0))
@@ -30,7 +31,8 @@ def logits(folder):
     """In three pieces, the last a single token, so that every path through the cache is taken."""
     weights = load_weights(folder)
     model, cache = Model(weights, CPU, torch.float32, len(IDS)), torch.zeros(cache_shape(weights.spec, len(IDS)))
-    pieces = [model.forward(IDS[start:end], cache, start) for start, end in [(0, 200), (200, 309), (309, 310)]]
+    spans = [(0, 200), (200, 309), (309, 310)]
+    pieces = [model.forward(IDS[start:end], cache, start, length=len(IDS)) for start, end in spans]
     return model.logits(torch.cat(pieces))
 
 
@@ -85,6 +87,22 @@ def test_routed_logits_match_transformers(tmp_path, family, config):
     # Scores differ by about 1e-6, so no expert is chosen by rounding, and every position must agree.
     assert reference_margins(folder, IDS.tolist()).min() > 1e-5, "a near-tie: save it with another seed"
     assert_matches_transformers(folder)
+
+
+@pytest.mark.parametrize(
+    ("case", "options"),
+    [
+        *((case, {}) for case in CASES),
+        ("gemma3", {"wrapper": "gemma3", "final_logit_softcapping": None}),
+        ("gemma4", {"wrapper": "gemma4", "pad_token_id": 0, "global_head_dim": 512, "num_global_key_value_heads": 2}),
+        ("ministral3", {"wrapper": "mistral3"}),
+        ("qwen3_5", {"wrapper": "qwen3_5", "tie_word_embeddings": True}),
+        ("qwen3_5_moe", {"wrapper": "qwen3_5_moe", "fused": True}),
+        ("glm4_moe_lite", {"rope_interleave": False, "kv_lora_rank": 288}),
+    ],
+)
+def test_the_later_families_logits_match_transformers(tmp_path, case, options):
+    assert_matches_transformers(save_case(tmp_path, case, **options))
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])

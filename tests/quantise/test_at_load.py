@@ -10,13 +10,14 @@ from monokernel.backends.select import weight_bytes_per_token
 from monokernel.cli import main
 from monokernel.errors import ModelError, RequestError
 from monokernel.quantise.at_load import quantise
-from monokernel.quantise.calibration import balance
+from monokernel.quantise.calibration import Calibration, balance
 from monokernel.reference.model import Model, cache_shape
 from monokernel.weights.base import MATRICES
 from monokernel.weights.formats.int4 import round_to_nearest
 from monokernel.weights.random import RandomWeights
 from tests.support import scripted
 from tests.support.checkpoints import load_weights
+from tests.support.families import CASES, spec_of
 from tests.support.specs import changed
 
 CPU = torch.device("cpu")
@@ -30,8 +31,8 @@ def build(weights, device=CPU):
 
 
 def logits(model, ids=range(0, 320, 7)):
-    ids = torch.tensor(ids, device=model.rope.device)
-    return model.logits(model.forward(ids, torch.zeros(cache_shape(model.spec, 128), device=ids.device), 0))
+    ids = torch.tensor(ids, device=model.embedding.device)
+    return model.logits(model.forward(ids, model.embedding.new_zeros(cache_shape(model.spec, 128)), 0))
 
 
 def distance(found, expected):
@@ -151,3 +152,23 @@ def test_int4_beats_plain_rounding_on_real_layers(real_model):
         for matrix in (getattr(layer, name) for name in MATRICES):
             matrix.copy_(round_to_nearest(matrix.bfloat16()).dequantise())
     assert distance(ours, exact) < 0.9 * distance(states(model), exact)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_balancing_leaves_every_family_s_function_as_it_was(case):
+    weights, ids = RandomWeights(spec_of(case, dtype="float32")), list(range(3, 100))
+    model, calibration = Model(weights, CPU, torch.float32, 128), Calibration(weights, CPU, torch.float32)
+    expected, first = logits(model, ids), model.layers[0]
+    for index, experts in enumerate(model.experts):
+        model.layers[index] = calibration.balanced(index)[0]
+        experts[:] = [calibration.balanced_expert(index, each)[0] for each in range(len(experts))]
+    assert not torch.allclose(model.layers[0].qkv, first.qkv, atol=1e-3)
+    torch.testing.assert_close(logits(model, ids), expected, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("format", "most"), [("fp8", 0.25), ("int4", 0.6)])
+@pytest.mark.parametrize("case", ["gemma4-moe", "qwen3_next", "glm4_moe_lite"])
+def test_the_later_families_are_quantised(case, format, most):
+    weights, ids = RandomWeights(spec_of(case)), list(range(3, 100))
+    plain, small = (logits(Model(each, CPU, torch.bfloat16, 128), ids) for each in (weights, quantise(weights, format)))
+    assert 0.01 < distance(small, plain) < most

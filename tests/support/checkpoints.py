@@ -2,6 +2,7 @@
 
 import json
 import math
+from copy import deepcopy
 from pathlib import Path
 
 import torch
@@ -39,6 +40,10 @@ MXFP4 = {
         "lm_head",
     ],
 }
+_VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+_VISION |= {"depth": 1, "num_heads": 2, "head_dim": 8, "num_key_value_heads": 2, "position_embedding_size": 16}
+# Means and deviations. A delta net's heads remember for some ten to some hundred tokens.
+_SPREADS = {"sinks": (1.0, 1.0), "dt_bias": (-4.0, 1.0), "A_log": (0.0, 0.5)}
 
 
 def save_checkpoint(
@@ -51,29 +56,37 @@ def save_checkpoint(
     tokens=None,
     device="cpu",
     fused=False,
+    wrapper=None,
     **config,
 ):
     """`config` overrides TINY and ROUTED. The tokenizer has `tokens` ids: by default, one per row.
 
     Norm weights and biases are random too, so that skipping or swapping one shows in the logits.
     With `fused`, Qwen's experts are saved as transformers holds them, in two tensors a layer.
+    `wrapper` names a vision model to put the decoder in.
     """
     import transformers
 
     transformers.logging.disable_progress_bar()
-    settings = TINY | ROUTED.get(family, {}) | config
+    settings = deepcopy(TINY | ROUTED.get(family, {}) | config)
     settings.setdefault("head_dim", settings["hidden_size"] // settings["num_attention_heads"])
+    config, kind = transformers.AutoConfig.for_model(family, **settings), transformers.AutoModelForCausalLM
+    if wrapper:
+        parts = {"text_config": config.to_dict(), "vision_config": dict(_VISION)}
+        config = transformers.AutoConfig.for_model(wrapper, **parts, tie_word_embeddings=config.tie_word_embeddings)
+        kind = transformers.AutoModelForImageTextToText
     with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(
-            transformers.AutoConfig.for_model(family, **settings), dtype=dtype
-        )
+        model = kind.from_config(config, dtype=dtype)
     model.to_empty(device=device).tie_weights()
     generator = torch.Generator(device).manual_seed(seed)
-    for name, parameter in model.named_parameters():
-        if parameter.ndim == 3:  # Experts. gpt-oss has their inputs before their outputs.
+    saved = model.state_dict()
+    for name, parameter in (*model.named_parameters(), *(each for each in model.named_buffers() if each[0] in saved)):
+        if spread := next((spread for ending, spread in _SPREADS.items() if name.endswith(ending)), None):
+            mean, deviation = spread
+        elif family == "gemma4_text" and name.endswith("q_norm.weight"):  # Nothing else scales its scores.
+            mean, deviation = len(parameter) ** -0.5, 0.02
+        elif parameter.ndim == 3:  # Experts. gpt-oss has their inputs before their outputs.
             mean, deviation = 0.0, parameter.shape[1 if family == "gpt_oss" else 2] ** -0.5
-        elif name.endswith("sinks"):
-            mean, deviation = 1.0, 1.0
         elif parameter.ndim == 2 and not name.endswith("bias"):
             mean, deviation = 0.0, parameter.shape[1] ** -0.5
         else:
@@ -123,7 +136,9 @@ def _reference(folder, ids, dtype, device, **options):
     if getattr(config, "quantization_config", {}).get("quant_method") == "mxfp4":
         model = _expand_mxfp4(folder, config, dtype, device).to(device)
     else:
-        model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device)
+        wrapped = hasattr(config, "text_config")
+        kind = transformers.AutoModelForImageTextToText if wrapped else transformers.AutoModelForCausalLM
+        model = kind.from_pretrained(folder, dtype=dtype).to(device)
     for layer in model.model.layers if config.model_type == "gpt_oss" else ():
         layer.mlp.experts.limit = config.swiglu_limit  # transformers 5.17 always takes 7.
     with torch.inference_mode():

@@ -1,6 +1,6 @@
 """A tiny config of each family beyond the plain decoders, with every part that the family can have."""
 
-from .checkpoints import TINY
+from .checkpoints import TINY, save_checkpoint
 
 _HYBRID = {
     "num_hidden_layers": 3,
@@ -69,6 +69,12 @@ def config_of(case, **changes):
     """As config.json would hold it."""
     family, settings = CASES[case]
     return {"model_type": family, **TINY, "pad_token_id": None, "dtype": "bfloat16", **settings, **changes}
+
+
+def save_case(folder, case, **options):
+    """`options` are `save_checkpoint`'s."""
+    family, settings = CASES[case]
+    return save_checkpoint(folder, family, **{"pad_token_id": None, **settings, **options})
 
 
 def spec_of(case, **changes):

@@ -14,6 +14,7 @@ from monokernel.weights.quantised_checkpoint import open_checkpoint
 from tests.kernel.emulator import EmulatorRuntime
 from tests.kernel.rig import TOLERANCE, Rig, random_tokens
 from tests.support.checkpoints import edit_json, load_weights, reference_logits, save_checkpoint
+from tests.support.families import save_case
 from tests.weights.writers import AWQ, BLOCKS, E4M3, GPTQ, W4, WRITERS, compressed, publish
 
 CPU = torch.device("cpu")
@@ -49,6 +50,19 @@ def test_a_published_model_answers_as_its_plain_twin(base, tmp_path, writer, for
     with Engine.load(folder, backend="pytorch") as engine, Engine.load(plain, backend="pytorch") as expanded:
         assert engine.info.weights == format
         assert engine.generate(request).token_ids == expanded.generate(request).token_ids
+
+
+@pytest.mark.parametrize(
+    ("case", "writer"),
+    [("phi3-longrope", "compressed int4"), ("qwen3_next", "fp8 blocks"), ("glm4_moe_lite", "fbgemm")],
+)
+def test_quantised_rows_are_rearranged_as_plain_ones_are(tmp_path, case, writer):
+    folder, plain = publish(save_case(tmp_path / "base", case, dtype=torch.float16), tmp_path, WRITERS[writer])
+    found, expected = (
+        vars(load_weights(each).layer(1, torch.device("cpu"), torch.float16)) for each in (folder, plain)
+    )
+    assert load_weights(folder).spec.layer_format
+    assert_close(found, expected, rtol=0, atol=0)
 
 
 def test_the_kernels_source_runs_a_published_checkpoint(tmp_path):

@@ -1,5 +1,6 @@
 """Writes checkpoints in each published layout, with word arithmetic that shares nothing with the reader."""
 
+import re
 import shutil
 from dataclasses import dataclass
 
@@ -99,7 +100,7 @@ def publish(base, folder, writer):
     torch.manual_seed(0)
     plain = load_file(base / "model.safetensors")
     stored = dict(plain)
-    for name in [name for name in plain if name.endswith("_proj.weight")]:
+    for name in [name for name in plain if re.search(r"_proj(_\w+)?\.weight$", name) and "layers" in name]:
         tensors, meant = writer.write(tuple(stored.pop(name).shape))
         plain[name] = meant.to(plain[name].dtype)
         stored = {name.removesuffix("weight") + suffix: part.contiguous() for suffix, part in tensors.items()} | stored

@@ -1,19 +1,31 @@
-"""KV caches for several conversations, so that a resent prompt is prefilled only where it is new."""
+"""KV caches for several conversations, so that a resent prompt is prefilled only where it is new.
+
+A recurrent state can't be cut back to an earlier position as keys and values can, so a slot also keeps snapshots of it.
+"""
 
 import math
 import mmap
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
-from itertools import compress, count
+from dataclasses import dataclass, field
+from itertools import compress, count, pairwise
 from operator import ne
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..model.memory import MOST_SNAPSHOTS
 from ..model.spec import ModelSpec
-from ..reference.model import cache_shape
+from ..reference.cache import cache_shape, recurrent_state, stacked_positions
 
 MAX_SLOTS = 4
+# A template that drops an answer's reasoning also drops the tokens that opened it, at the end of its prompt.
+_REWRITTEN = 8
+
+
+class _Snapshot(NamedTuple):
+    state: Tensor  # Never written again, so slots may share it.
+    lasting: bool
 
 
 @dataclass(eq=False)
@@ -23,14 +35,15 @@ class _Slot:
     prompt_length: int = 0  # The tokens after these are an answer.
     dirty: bool = False  # Claimed and never committed: a failed request may have left NaN behind.
     attached: Tensor | None = None
-
-    @property
-    def caches(self) -> list[Tensor]:
-        return [self.tensor] if self.attached is None else [self.tensor, self.attached]
+    snapshots: dict[int, _Snapshot] = field(default_factory=dict)  # By how many tokens the state has passed.
+    resumable: bool = False  # Its recurrent state has passed just its tokens.
+    stops: tuple[int, ...] = ()
+    branched: bool = False  # Its prompt did not simply go on from an earlier conversation.
 
 
 class PrefixCache:
     def __init__(self, spec: ModelSpec, context: int, slots: int, device: torch.device, dtype: torch.dtype) -> None:
+        self._spec = spec
         # Least recently used first.
         self._slots = [_Slot(_zeros(cache_shape(spec, context), device, dtype)) for _ in range(slots)]
 
@@ -45,7 +58,12 @@ class PrefixCache:
         Earlier conversations are forgotten, since the new cache has nothing of them.
         """
         for slot in self._slots:
-            slot.tokens, slot.prompt_length, slot.attached = (), 0, None  # Frees an earlier one first.
+            slot.tokens, slot.prompt_length, slot.snapshots, slot.attached = (
+                (),
+                0,
+                {},
+                None,
+            )  # Frees an earlier one first.
             slot.attached = _zeros(shape, slot.tensor.device, slot.tensor.dtype)
 
     def attached(self, tensor: Tensor) -> Tensor | None:
@@ -64,31 +82,79 @@ class PrefixCache:
         def continues(length: int, other: _Slot) -> bool:
             return length >= other.prompt_length and other in free
 
+        def usable(length: int, other: _Slot) -> int:
+            length = min(length, len(prompt) - 1)
+            if not self._spec.state_values:
+                return length
+            ends = [*other.snapshots, *([len(other.tokens)] if other.resumable else [])]
+            return max((end for end in ends if end <= length), default=0)
+
         if reuse:
             matches = [(_shared_length(each.tokens, prompt), each) for each in reversed(self._slots)]
             # Of equal matches, prefer a slot that this prompt continues: that needs no copy and evicts nothing.
-            shared, source = max(matches, key=lambda match: (match[0], continues(*match)))
+            shared, source = max(matches, key=lambda match: (usable(*match), match[0], continues(*match)))
             if shared and continues(shared, source):
                 slot = source
-        valid = min(shared, len(prompt) - 1)
-        for cache, origin in zip(slot.caches, source.caches, strict=True):
+        valid = usable(shared, source)
+        if self._spec.state_values:
+            self._restore(slot, source, valid)
+            # Where this prompt left the other, and where the next may leave this one.
+            stops = {stop for stop in (shared, len(prompt) - _REWRITTEN) if valid < stop <= len(prompt) - _REWRITTEN}
+            slot.stops, slot.branched = tuple(sorted(stops)), not 0 < shared == valid == len(source.tokens)
+        for cache, origin in zip(self._by_position(slot), self._by_position(source), strict=True):
             if slot is not source:
                 cache[..., :valid, :] = origin[..., :valid, :]
             if slot.dirty:
                 cache[..., valid:, :] = 0
         slot.tokens, slot.prompt_length, slot.dirty = tuple(prompt[:valid]), len(prompt), True
+        slot.resumable = False
         self._slots.remove(slot)
         self._slots.append(slot)
         return slot.tensor, valid
+
+    def stops(self, tensor: Tensor) -> tuple[int, ...]:
+        """The lengths at which a claimed slot's prefill must pause for `snapshot`. Only a recurrent model has any."""
+        return self._slot_of(tensor).stops
+
+    def snapshot(self, tensor: Tensor, length: int) -> None:
+        """Its recurrent state has just passed this many tokens.
+
+        A run of tool calls only extends its prompts, until the user's next message rewrites them all from the first.
+        So that first snapshot outlasts the others. Among equals, the one that saves the fewest tokens goes.
+        """
+        slot = self._slot_of(tensor)
+        if len(kept := slot.snapshots) >= MOST_SNAPSHOTS:
+            gaps = {end: end - start for start, end in pairwise([0, *sorted(kept)])}
+            del kept[min(kept, key=lambda end: (kept[end].lasting, gaps[end]))]
+        kept[length] = _Snapshot(recurrent_state(self._spec, tensor).clone(), slot.branched)
 
     def share(self, tensor: Tensor, tokens: Sequence[int]) -> None:
         """A claimed slot holds at least these tokens' keys and values, which others may copy while it is busy."""
         self._slot_of(tensor).tokens = tuple(tokens)
 
-    def commit(self, tensor: Tensor, tokens: Sequence[int]) -> None:
-        """A claimed slot now holds exactly these tokens' keys and values. After a failure, don't commit."""
+    def commit(self, tensor: Tensor, tokens: Sequence[int], overrun: bool = False) -> None:
+        """A claimed slot now holds exactly these tokens' keys and values. After a failure, don't commit.
+
+        Its recurrent state must have passed just these tokens, unless it has `overrun` them, and is of no use.
+        """
         slot = self._slot_of(tensor)
         slot.tokens, slot.prompt_length, slot.dirty = tuple(tokens), min(slot.prompt_length, len(tokens)), False
+        slot.resumable = not overrun
+
+    def _restore(self, slot: _Slot, source: _Slot, length: int) -> None:
+        state = recurrent_state(self._spec, slot.tensor)
+        if not length:
+            state.zero_()
+        elif length in source.snapshots:
+            state.copy_(source.snapshots[length].state)
+        elif slot is not source:
+            state.copy_(recurrent_state(self._spec, source.tensor))
+        slot.snapshots = {end: snapshot for end, snapshot in source.snapshots.items() if end <= length}
+
+    def _by_position(self, slot: _Slot) -> list[Tensor]:
+        """Its caches, with positions on the last axis but one."""
+        own = list(stacked_positions(self._spec, slot.tensor).values())
+        return own if slot.attached is None else [*own, slot.attached]
 
     def _slot_of(self, tensor: Tensor) -> _Slot:
         return next(slot for slot in self._slots if slot.tensor is tensor)
@@ -99,7 +165,8 @@ def slots_that_fit(spec: ModelSpec, context: int, device: torch.device, dtype: t
     if device.type != "cuda":
         return MAX_SLOTS
     free, _ = torch.cuda.mem_get_info(device)
-    return max(1, min(MAX_SLOTS, free // 2 // (math.prod(cache_shape(spec, context)) * dtype.itemsize)))
+    each = math.prod(cache_shape(spec, context)) * dtype.itemsize + MOST_SNAPSHOTS * 4 * spec.state_values
+    return max(1, min(MAX_SLOTS, free // 2 // each))
 
 
 def _shared_length(first: Sequence[int], second: Sequence[int]) -> int:

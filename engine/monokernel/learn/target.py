@@ -98,7 +98,7 @@ class BatchedModel:
                 queries, keys, _ = torch.split(heads, [mixer.heads, mixer.kv_heads, mixer.kv_heads], 1)
                 queries.copy_(rms_norm(queries, layer.q_norm, spec.rms_eps))
                 keys.copy_(rms_norm(keys, layer.k_norm, spec.rms_eps))
-            residual = add_attention(layer, residual, self.attend(mixer, heads, cache[index], step, layer.sinks))
+            residual = add_attention(spec, layer, residual, self.attend(mixer, heads, cache[index], step, layer.sinks))
             mix = partial(mix_experts, fetch=partial(self._fetch, experts), together=EXPERTS_TOGETHER)
             residual = add_mlp(spec, layer, residual, partial(mix, spec.experts, layer) if spec.experts else None)
             if index in taps:

@@ -8,12 +8,13 @@ from .spec import ModelSpec
 
 _SPARE_BYTES = 600 << 20  # For prefill's activations and the libraries' workspaces,
 _ROUTING_BYTES = 600 << 20  # and as much again for its tokens grouped by expert.
+MOST_SNAPSHOTS = 4  # Of a conversation's recurrent state.
 _CONTEXT_STEP = 256  # A suggested context is a multiple of this.
 
 
 def cache_bytes(spec: ModelSpec, context: int) -> int:
-    """One conversation's keys, values and recurrent state. A layer with a window keeps the whole context too."""
-    return 2 * spec.cached_values * context + 4 * spec.state_values
+    """One conversation's keys, values and recurrent states. A layer with a window keeps the whole context too."""
+    return 2 * spec.cached_values * context + 4 * spec.state_values * (1 + MOST_SNAPSHOTS)
 
 
 def working_bytes(spec: ModelSpec) -> int:

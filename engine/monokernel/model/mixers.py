@@ -17,8 +17,8 @@ class Rope:
     long_frequencies: tuple[float, ...] = ()  # For all positions of a text that is longer than `trained` (LongRoPE).
     query_growth: float = 0.0  # Queries are multiplied by 1 + query_growth * ln(1 + position // trained).
 
-    def frequencies_for(self, length: int) -> tuple[float, ...]:
-        return self.long_frequencies if self.long_frequencies and length > self.trained else self.frequencies
+    def is_long(self, length: int) -> bool:
+        return bool(self.long_frequencies) and length > self.trained
 
 
 @dataclass(frozen=True)

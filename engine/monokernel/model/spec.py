@@ -141,8 +141,9 @@ class ModelSpec:
     softcap: float | None = None  # Logits become softcap * tanh(logit / softcap).
 
     def __post_init__(self) -> None:
-        if len({kind.experts for kind in self.kinds} - {None}) > 1:
-            raise ValueError("layers share one shape of expert")
+        nets = {kind.mixer for kind in self.kinds if isinstance(kind.mixer, DeltaNet)}
+        if len(nets) > 1 or len({kind.experts for kind in self.kinds} - {None}) > 1:
+            raise ValueError("layers share one shape of expert, and one of delta net")
 
     @cached_property
     def kinds(self) -> tuple[LayerSpec, ...]:
@@ -155,10 +156,14 @@ class ModelSpec:
         (shared,) = {kind.mixer for kind in self.kinds if isinstance(kind.mixer, Attention)}
         return shared
 
-    @property
+    @cached_property
     def ropes(self) -> tuple[Rope, ...]:
         """In order of first use."""
         return tuple(dict.fromkeys(kind.rope for kind in self.kinds if kind.rope))
+
+    def is_long(self, length: int) -> bool:
+        """Whether a text of this length takes LongRoPE's other frequencies, and so shares no keys with a short one."""
+        return any(rope.is_long(length) for rope in self.ropes)
 
     @property
     def fp32_norms(self) -> bool:

@@ -2,6 +2,26 @@
 
 from dataclasses import dataclass
 
+# Those that every family which has them names alike.
+_TENSORS = {
+    "sinks": "self_attn.sinks",
+    "attention_out_norm": "post_attention_layernorm.weight",
+    "mlp_out_norm": "post_feedforward_layernorm.weight",
+    "residual_scale": "layer_scalar",
+    "conv": "linear_attn.conv1d.weight",
+    "decay_rate": "linear_attn.A_log",
+    "step_bias": "linear_attn.dt_bias",
+    "head_norm": "linear_attn.norm.weight",
+    "router_bias": "{router}.bias",
+    "choice_bias": "{router}.e_score_correction_bias",
+    "shared_gate": "mlp.shared_expert_gate.weight",
+    "router_norm": "router.scale",
+    "expert_scales": "router.per_expert_scale",
+    "experts_norm": "pre_feedforward_layernorm_2.weight",
+    "experts_out_norm": "post_feedforward_layernorm_2.weight",
+    "shared_out_norm": "post_feedforward_layernorm_1.weight",
+}
+
 
 @dataclass(frozen=True)
 class TensorNames:
@@ -19,11 +39,8 @@ class TensorNames:
     out: str = "self_attn.o_proj"
     q_norm: str = "self_attn.q_norm"
     k_norm: str = "self_attn.k_norm"
-    sinks: str = "self_attn.sinks"  # A tensor, with no suffix.
-    attention_out_norm: str = "post_attention_layernorm"
     mlp_norm: str = "post_attention_layernorm"
     mlp: str = "mlp"
-    mlp_out_norm: str = "post_feedforward_layernorm"
     router: str = "mlp.gate"
     experts: str = "mlp.experts"
     shared: str = "mlp.shared_expert"
@@ -41,6 +58,10 @@ class TensorNames:
 
     def in_layer(self, index: int, module: str) -> str:
         return f"{self.layers}.{index}.{module}"
+
+    def vector(self, field: str) -> str:
+        """The tensor, within a layer, for one of `LayerSpec.vectors` that is stored by itself."""
+        return _TENSORS[field].format(router=self.router) if field in _TENSORS else f"{getattr(self, field)}.weight"
 
 
 LLAMA_NAMES = TensorNames()

@@ -12,10 +12,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..model.spec import LayerSpec, Mlp, ModelSpec
+from ..model.mixers import LatentAttention
+from ..model.spec import Attention, LayerSpec, Mlp, ModelSpec
 from ..reference.activation import activate
+from ..reference.cache import cache_shape, layer_caches
 from ..reference.experts import mix_experts
-from ..reference.model import add_attention, attend, before_attention, rms_norm, rope_table
+from ..reference.model import add_attention, add_mlp, embed, mix_positions, project, rms_norm
+from ..reference.rope import RopeTables
 from ..weights.base import Layer, Weights
 
 Power = dict[str, Tensor]  # For each matrix, the mean square of each input, over the mean of them all.
@@ -25,6 +28,7 @@ _EXPERT_TOKENS = 256  # Of those, each expert is judged on this many, whichever 
 _TOGETHER = 8  # Experts held at once.
 _FLOOR = 0.01  # An input that the sample left quiet may speak on other text.
 _STRENGTH = 0.2  # A column grows by this power of its input's mean square.
+_NORMS = {"qkv": "attention_norm", "q_up": "q_norm", "gate_up": "mlp_norm", "experts": "experts_norm"}  # Of inputs.
 
 
 class Calibration:
@@ -34,8 +38,8 @@ class Calibration:
         self._weights, self._device, self._dtype = weights, device, dtype
         self._powers: list[Power] = []
         self._expert_inputs: dict[int, tuple[Tensor, Tensor | None]] = {}  # With the layer's gate_up_bias.
-        self._rope = rope_table(weights.spec.attention.rope, _TOKENS, device)
-        self._residual = weights.embedding(device, dtype)[_sample(weights.spec).to(device)].float()
+        self._ropes = RopeTables(weights.spec, _TOKENS, device).rows(slice(None), _TOKENS)
+        self._residual = embed(weights.spec, weights.embedding(device, dtype), _sample(weights.spec).to(device))
 
     def balanced(self, index: int) -> tuple[Layer, Power]:
         """A layer that computes the same as the model's, and the power of its own inputs."""
@@ -49,9 +53,9 @@ class Calibration:
             self._weights.spec.layers[layer].ffn,
             self._weights.expert(layer, index, self._device, self._dtype),
         )
-        x, biases = self._expert_inputs[layer]
+        (x, biases), powers = self._expert_inputs[layer], self._powers[layer]
         inner = activate(ffn, F.linear(x, expert["gate_up"].to(x.dtype), None if biases is None else biases[index]))
-        return balance_expert(ffn, expert, {"gate_up": self._powers[layer]["gate_up"], "down": _power(inner)})
+        return balance_expert(ffn, expert, {"gate_up": powers.get("experts", powers["gate_up"]), "down": _power(inner)})
 
     def head_power(self) -> Tensor:
         spec = self._weights.spec
@@ -71,19 +75,20 @@ class Calibration:
     def _run(self, index: int, layer: Layer) -> Power:
         spec, residual = self._weights.spec.layers[index], self._residual
         if self._device.type == "cpu":  # Most CPUs only emulate 16-bit products.
-            layer = replace(layer, **{name: part.float() for name, part in vars(layer).items() if part is not None})
+            layer = layer.widened()
+        alone = self._weights.spec.with_layers([spec])
+        (cache,) = layer_caches(alone, layer.out.new_zeros(cache_shape(alone, _TOKENS)))
         inputs = {"qkv": rms_norm(residual, layer.attention_norm, spec.rms_eps)}
-        queries, new = before_attention(spec, layer, residual, self._rope)
-        inputs["out"] = attend(queries, new, new.new_empty(new.shape), 0, spec.attention.window, layer.sinks).flatten(1)
-        residual = add_attention(layer, residual, inputs["out"])
-        x = inputs["gate_up"] = rms_norm(residual, layer.mlp_norm, spec.rms_eps).to(layer.out.dtype)
+        projected = project(spec, layer, residual)
+        if isinstance(spec.mixer, LatentAttention) and spec.mixer.q_rank:
+            inputs["q_up"] = rms_norm(projected[:, : spec.mixer.q_rank], layer.q_norm, spec.mixer.latent_eps)
+        inputs["out"] = mix_positions(spec, layer, projected, self._ropes[index], cache, 0)
+        fetch = partial(self._fetch, index, layer.out.dtype)
+        mix = partial(mix_experts, spec.experts, layer, fetch=fetch, together=_TOGETHER) if spec.experts else None
+        self._residual = add_mlp(spec, layer, add_attention(spec, layer, residual, inputs["out"]), mix, inputs)
         if spec.experts:
+            x = inputs.get("experts", inputs["gate_up"])
             self._expert_inputs[index] = x[-_EXPERT_TOKENS:].clone(), layer.gate_up_bias
-            fetch = partial(self._fetch, index, x.dtype)
-            self._residual = residual + mix_experts(spec.experts, layer, x, fetch, _TOGETHER)
-        else:
-            inputs["down"] = activate(spec.ffn, F.linear(x, layer.gate_up, layer.gate_up_bias))
-            self._residual = residual + F.linear(inputs["down"], layer.down, layer.down_bias)
         return {name: _power(values) for name, values in inputs.items()}
 
     def _fetch(self, layer: int, dtype: torch.dtype, ids: list[int]) -> tuple[Tensor, Tensor]:
@@ -93,27 +98,30 @@ class Calibration:
 
 
 def balance(spec: LayerSpec, layer: Layer, power: Power) -> tuple[Layer, Power]:
-    # Query heads that share a KV head get their values from the same rows, so they share those rows' factors.
-    shared = power["out"].view(spec.attention.kv_heads, -1, spec.attention.head_dim).mean(1, keepdim=True)
-    grow = {name: _factors(power[name], layer.qkv.dtype) for name in power if name != "out"}
-    if spec.experts and spec.experts.format:  # Quantised experts stay as they are.
-        grow["gate_up"].fill_(1)
+    mixer, experts, dtype = spec.mixer, spec.experts, layer.qkv.dtype
+    grow = {name: _factors(power[name], dtype) for name in power if name != "out"}
+    if experts and experts.format:  # Quantised experts stay as they are.
+        grow.get("experts", grow["gate_up"]).fill_(1)
     if "down" in grow and spec.ffn.gate_limit:  # The clamp does not let up's rows shrink.
         grow["down"].fill_(1)
-    values = _factors(shared, layer.qkv.dtype)
-    grow["out"] = values.expand(-1, spec.attention.heads // spec.attention.kv_heads, -1).flatten()
+    shrink = {"gate_up": _last(grow["down"], len(layer.gate_up))} if "down" in grow else {}
+    if isinstance(mixer, Attention) and not mixer.v_norm:  # Elsewhere no rows of "qkv" scale the inputs of "out".
+        # Query heads that share a KV head get their values from the same rows, so they share those rows' factors.
+        values = _factors(power["out"].view(mixer.kv_heads, -1, mixer.head_dim).mean(1, keepdim=True), dtype)
+        grow["out"] = values.expand(-1, mixer.heads // mixer.kv_heads, -1).flatten()
+        shrink["qkv"] = F.pad(values.flatten(), (mixer.q_dim + mixer.kv_dim, mixer.gated * mixer.q_dim), value=1.0)
 
-    # In a routed layer the router takes gate_up's place, and `balance_expert` follows suit.
-    fields = {name: "router" if name == "gate_up" and layer.router is not None else name for name in grow}
-    parts = {fields[name]: getattr(layer, fields[name]) * factors for name, factors in grow.items()}
-    parts["attention_norm"] = layer.attention_norm / grow["qkv"]
-    parts["mlp_norm"] = layer.mlp_norm / grow["gate_up"]
-    for name, last_rows in ({"qkv": values.flatten()} | ({"gate_up": grow["down"]} if "down" in grow else {})).items():
-        shrink = _last(last_rows, len(parts[name]))
-        parts[name] /= shrink[:, None]
+    # `balance_expert` follows suit for the experts.
+    own = spec.matrices(layer.qkv.shape[1])
+    parts = {name: getattr(layer, name) * factors for name, factors in grow.items() if name in own}
+    parts |= {norm: getattr(layer, norm) / grow[name] for name, norm in _NORMS.items() if name in grow}
+    if layer.router is not None and "experts" not in grow:
+        parts["router"] = layer.router * grow["gate_up"]
+    for name, factors in shrink.items():
+        parts[name] /= factors[:, None]
         if (bias := getattr(layer, f"{name}_bias")) is not None:
-            parts[f"{name}_bias"] = bias / shrink
-    return replace(layer, **parts), _weakened(power, grow)
+            parts[f"{name}_bias"] = bias / factors
+    return replace(layer, **parts), power | _weakened(power, grow)
 
 
 def balance_expert(ffn: Mlp, expert: dict[str, Tensor], power: Power) -> tuple[dict[str, Tensor], Power]:

@@ -6,7 +6,10 @@ from torch import Tensor
 
 from ..model.drafter import DrafterSpec
 from ..weights.drafter import DrafterWeights
-from .model import add_attention, add_mlp, attend, project_heads, rms_norm, rope_table
+from .attention import attend, split_heads
+from .model import add_attention, add_mlp
+from .norm import rms_norm
+from .rope import rope_table
 
 
 def cache_shape(spec: DrafterSpec, context: int) -> tuple[int, ...]:
@@ -35,7 +38,8 @@ class Drafter:
         spec, weights = self.spec.layer, self.weights
         normed = rms_norm(states, weights.layer.attention_norm, spec.rms_eps)
         x = torch.cat([rms_norm(self.embedding[tokens], weights.embedding_norm, spec.rms_eps), normed], -1)
-        queries, new = project_heads(spec, weights.layer, x, self.rope[start : start + len(tokens)])
+        projected = F.linear(x.to(weights.layer.qkv.dtype), weights.layer.qkv, weights.layer.qkv_bias)
+        queries, new = split_heads(spec, weights.layer, projected, self.rope[start : start + len(tokens)])
         return normed if self.spec.norm_before_residual else states, queries, new
 
     def forward(self, states: Tensor, tokens: Tensor, cache: Tensor, start: int) -> Tensor:
@@ -43,7 +47,7 @@ class Drafter:
         spec, layer = self.spec.layer, self.weights.layer
         residual, queries, new = self.before_attention(states, tokens, start)
         mixed = attend(queries.to(cache.dtype), new, cache, start, spec.attention.window).to(layer.out.dtype)
-        return add_mlp(spec, layer, add_attention(layer, residual, mixed))
+        return add_mlp(spec, layer, add_attention(spec, layer, residual, mixed))
 
     def next_states(self, outputs: Tensor) -> Tensor:
         return self._normed(outputs) if self.spec.feed_normed else outputs

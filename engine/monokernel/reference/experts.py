@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..model.spec import Experts
+from ..model.spec import Experts, SigmoidRouting
 from ..weights.base import Layer
 from .activation import activate
 
@@ -18,19 +18,42 @@ def route(experts: Experts, layer: Layer, x: Tensor) -> tuple[Tensor, Tensor]:
     """Each token's experts, best first, and their weights: [token, active]. Of equal scores the lower id wins."""
     assert layer.router is not None
     bias = None if layer.router_bias is None else layer.router_bias.float()
-    scores, ids = F.linear(x.float(), layer.router.float(), bias).sort(descending=True, stable=True)
-    active = experts.active
-    return ids[:, :active], (scores[:, :active] if experts.renormalise else scores).softmax(-1)[:, :active]
+    scores, active = F.linear(x.float(), layer.router[: experts.count].float(), bias), experts.active
+    if experts.sigmoid:
+        assert layer.choice_bias is not None
+        ids = _choose(experts.sigmoid, scores.sigmoid() + layer.choice_bias)[:, :active]
+        weights = scores.gather(1, ids).sigmoid()
+        total = weights.sum(1, keepdim=True) + 1e-20 if experts.renormalise else 1
+        return ids, weights / total * experts.sigmoid.scale
+    scores, ids = scores.sort(descending=True, stable=True)
+    ids, weights = ids[:, :active], (scores[:, :active] if experts.renormalise else scores).softmax(-1)[:, :active]
+    return ids, weights if layer.expert_scales is None else weights * layer.expert_scales[ids]
+
+
+def _choose(routing: SigmoidRouting, merits: Tensor) -> Tensor:
+    """The experts, best first, with those outside the best groups last."""
+    if routing.active_groups < routing.groups:
+        groups = torch.unflatten(merits, 1, (routing.groups, -1))
+        passed = groups.topk(2).values.sum(-1).argsort(descending=True, stable=True)[:, routing.active_groups :]
+        merits = groups.scatter(1, passed[..., None].expand(-1, -1, groups.shape[2]), -torch.inf).flatten(1)
+    return merits.argsort(descending=True, stable=True)
 
 
 def mix_experts(
-    experts: Experts, layer: Layer, x: Tensor, fetch: Fetch, together: int = 1, tally: Tensor | None = None
+    experts: Experts,
+    layer: Layer,
+    x: Tensor,
+    fetch: Fetch,
+    together: int = 1,
+    tally: Tensor | None = None,
+    scored: Tensor | None = None,
 ) -> Tensor:
     """What the experts add to the residual, in FP32, for its normalised rows `x`.
 
     Experts are fetched and multiplied `together` at a time. `tally`, on the CPU, gains each one's count of tokens.
+    The router reads `scored`, where that is not `x`.
     """
-    chosen, weights = route(experts, layer, x)
+    chosen, weights = route(experts, layer, x if scored is None else scored)
     picks = chosen.cpu().flatten()  # The only wait for the GPU.
     if tally is not None:
         tally += picks.bincount(minlength=len(tally))

@@ -76,6 +76,9 @@ class Layer:
         """Such as the norms and biases that go with quantised matrices. The MATRICES that it lacks are empty."""
         return cls(**{**dict.fromkeys(MATRICES, torch.empty(0, 0)), **vectors})
 
+    def widened(self) -> "Layer":
+        return Layer(**{name: part.float() for name, part in vars(self).items() if part is not None})
+
     def vectors(self) -> dict[str, Tensor]:
         return {name: part for name, part in vars(self).items() if part is not None and name not in QUANTISABLE}
 

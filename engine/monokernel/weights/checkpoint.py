@@ -11,7 +11,8 @@ from ..errors import ModelError
 from ..model.config import Config
 from ..model.families import read_spec
 from ..model.spec import Dtype, ModelSpec
-from .base import Layer
+from .arrange import arrange
+from .base import Layer, dtype_of
 from .hub import Source
 from .names import Names, Projection
 from .safetensors_io import Shape, Stored, list_tensors
@@ -25,7 +26,10 @@ class Checkpoint:
     def __init__(self, source: Source, tensors: dict[str, Stored] | None = None, names: Names | None = None) -> None:
         """A quantised checkpoint passes its `names`, and the `tensors` that are left once it has taken its matrices."""
         spec = read_spec(Config.read(source.folder / "config.json"))
-        self._tensors = tensors = list_tensors(source) if tensors is None else tensors
+        listed = list_tensors(source) if tensors is None else tensors
+        self._tensors = tensors = {
+            name: each for name, each in listed.items() if not name.startswith(spec.names.unused)
+        }
         self._names = names or Names(spec, tensors)
         embedding_name, head_name = f"{spec.names.embedding}.weight", f"{spec.names.head}.weight"
         if spec.tied and (shared := tensors.get(embedding_name) or tensors.get(head_name)):
@@ -47,7 +51,10 @@ class Checkpoint:
 
     def layer(self, index: int, device: torch.device, dtype: torch.dtype) -> Layer:
         """Where the matrices are quantised, only the vectors."""
-        parts = {field: self._copy(name, device, dtype) for field, (name, _) in self._names.vectors(index).items()}
+        parts = {
+            field: self._copy(name, device, dtype_of(self.spec, field, dtype))
+            for field, (name, _) in self._names.vectors(index).items()
+        }
         own = self._names.layer(index)
         for field, stacked in own.items():
             if stacked[0].biased:
@@ -59,14 +66,15 @@ class Checkpoint:
                 parts[f"{field}_bias"] = torch.stack(rows).to(device)
         plain = {} if self.spec.layer_format else own
         matrices = {field: self._stack(stacked, "weight", device, dtype) for field, stacked in plain.items()}
-        return replace(Layer.without_matrices(parts), **matrices)
+        return arrange(self.spec, index, parts | matrices)
 
     def expert(self, layer: int, index: int, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
         own = self._names.expert(layer, index)
         return {field: self._stack(stacked, "weight", device, dtype) for field, stacked in own.items()}
 
     def final_norm(self, device: torch.device, dtype: torch.dtype) -> Tensor:
-        return self._copy(f"{self.spec.names.final_norm}.weight", device, dtype)
+        stored = self._copy(f"{self.spec.names.final_norm}.weight", device, dtype_of(self.spec, "final_norm", dtype))
+        return stored + 1 if self.spec.names.zero_centred_norms else stored
 
     def head(self, device: torch.device, dtype: torch.dtype) -> Tensor:
         return self._copy(f"{self.spec.names.head}.weight", device, dtype)

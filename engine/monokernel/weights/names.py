@@ -2,12 +2,16 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from ..model.mixers import DeltaNet, LatentAttention
 from ..model.spec import Mlp, ModelSpec
 from .safetensors_io import Shape, Stored
+
+_WITH_MATRICES = ("qkv_bias", "out_bias", "gate_up_bias", "down_bias")
 
 
 @dataclass(frozen=True)
@@ -63,13 +67,30 @@ class Names:
 
     def layer(self, index: int) -> Projections:
         names, hidden, layer = self._names, self._spec.hidden, self._spec.layers[index]
-        mixer = layer.attention
-        qkv = zip(names.qkv, (mixer.q_dim, mixer.kv_dim, mixer.kv_dim), strict=True)
-        found = {
-            "qkv": [Projection(names.in_layer(index, module), rows, hidden, mixer.qkv_bias) for module, rows in qkv],
-            "out": [Projection(names.in_layer(index, names.out), hidden, mixer.q_dim, mixer.out_bias)],
-        }
-        return found if layer.experts else found | self._mlp(names.in_layer(index, names.mlp), layer.ffn)
+        mixer, own = layer.mixer, partial(self._projection, index)
+        shapes = mixer.matrices(hidden)
+        if isinstance(mixer, DeltaNet):
+            rows = {"qkv": mixer.conv_dim, "z": mixer.out_dim, "b": mixer.value_heads, "a": mixer.value_heads}
+            if names.grouped_delta_net:
+                rows = {"qkvz": mixer.conv_dim + mixer.out_dim, "ba": 2 * mixer.value_heads}
+            qkv = [own(f"linear_attn.in_proj_{part}", count, hidden) for part, count in rows.items()]
+            found = {"qkv": qkv, "out": [own("linear_attn.out_proj", *shapes["out"])]}
+        elif isinstance(mixer, LatentAttention):
+            first = own(
+                "self_attn.q_a_proj" if mixer.q_rank else "self_attn.q_proj", mixer.q_rank or mixer.q_dim, hidden
+            )
+            found = {
+                "qkv": [first, own("self_attn.kv_a_proj_with_mqa", mixer.cached_values, hidden)],
+                **({"q_up": [own("self_attn.q_b_proj", *shapes["q_up"])]} if mixer.q_rank else {}),
+                "kv_up": [own("self_attn.kv_b_proj", mixer.heads * (mixer.plain_dim + mixer.value_dim), mixer.kv_rank)],
+                "out": [own(names.out, *shapes["out"])],
+            }
+        else:
+            sizes = [(1 + mixer.gated) * mixer.q_dim, mixer.kv_dim, *[mixer.kv_dim] * (not mixer.v_from_k)]
+            qkv = [own(module, count, hidden, mixer.qkv_bias) for module, count in _parts(names.qkv, sizes)]
+            found = {"qkv": qkv, "out": [own(names.out, *shapes["out"], mixer.out_bias)]}
+        mlp = names.in_layer(index, names.shared if layer.experts else names.mlp)
+        return found | (self._mlp(mlp, layer.dense) if layer.dense else {})
 
     def expert(self, layer: int, index: int) -> Projections:
         experts, module = self._spec.layers[layer].experts, self._names.in_layer(layer, self._names.experts)
@@ -95,21 +116,16 @@ class Names:
         return self._names.in_layer(layer, self._names.router)
 
     def vectors(self, index: int) -> dict[str, tuple[str, Shape]]:
-        """The fields of `Layer` that are one stored tensor each."""
+        """The fields of `Layer` that are one stored tensor each, and the "shared_gate" that joins the router."""
         names, hidden, layer = self._names, self._spec.hidden, self._spec.layers[index]
-        norms = dict.fromkeys(("attention_norm", "mlp_norm"), hidden)
-        if layer.attention.qk_norm:
-            norms |= dict.fromkeys(("q_norm", "k_norm"), layer.attention.head_dim)
-        found: dict[str, tuple[str, Shape]] = {
-            field: (f"{names.in_layer(index, getattr(names, field))}.weight", (size,)) for field, size in norms.items()
-        }
-        if layer.attention.sinks:
-            found["sinks"] = names.in_layer(index, names.sinks), (layer.attention.heads,)
+        shapes = {field: shape for field, shape in layer.vectors(hidden).items() if field not in _WITH_MATRICES}
+        if isinstance(layer.mixer, DeltaNet):
+            shapes["conv"] = layer.mixer.conv_dim, 1, layer.mixer.conv_width
         if experts := layer.experts:
-            found["router"] = f"{self.router(index)}.weight", (experts.count, hidden)
-            if experts.router_bias:
-                found["router_bias"] = f"{self.router(index)}.bias", (experts.count,)
-        return found
+            shapes |= {"router": (experts.count, hidden)} | (
+                {"shared_gate": (1, hidden)} if experts.shared_gate else {}
+            )
+        return {field: (names.in_layer(index, names.vector(field)), shape) for field, shape in shapes.items()}
 
     def projections(self) -> Iterator[tuple[Projection, bool]]:
         """Every stored one, once, and whether it is quantised."""
@@ -119,12 +135,21 @@ class Names:
                 for expert in range(1 if self._fused else experts.count):
                     yield from _each(self.expert(index, expert), experts.format is not None)
 
+    def _projection(self, layer: int, module: str, rows: int, columns: int, biased: bool = False) -> Projection:
+        return Projection(self._names.in_layer(layer, module), rows, columns, biased)
+
     def _mlp(self, module: str, ffn: Mlp) -> Projections:
         hidden, width = self._spec.hidden, ffn.intermediate
+        halves = _parts(self._names.gate_up, [width, width])
         return {
-            "gate_up": [Projection(f"{module}.{name}", width, hidden, ffn.bias) for name in self._names.gate_up],
+            "gate_up": [Projection(f"{module}.{name}", rows, hidden, ffn.bias) for name, rows in halves],
             "down": [Projection(f"{module}.{self._names.down}", hidden, width, ffn.bias)],
         }
+
+
+def _parts(modules: tuple[str, ...], rows: list[int]) -> Iterable[tuple[str, int]]:
+    """One module may hold them all."""
+    return zip(modules, [sum(rows)] if len(modules) == 1 else rows, strict=False)
 
 
 def _each(projections: Projections, quantised: bool) -> Iterator[tuple[Projection, bool]]:

@@ -10,6 +10,7 @@ from ..model.config import Config
 from ..model.families import read_spec
 from ..model.quant_config import Scheme, read_scheme
 from ..model.spec import ModelSpec
+from .arrange import arrange_quantised
 from .base import Layer, PartlyQuantised
 from .checkpoint import Checkpoint
 from .formats import layouts
@@ -53,7 +54,8 @@ class QuantisedCheckpoint(PartlyQuantised):
     def quantised_layer(
         self, index: int, device: torch.device, dtype: torch.dtype
     ) -> tuple[Layer, dict[str, Quantised]]:
-        return self._rest.layer(index, device, dtype), self._matrices(self._names.layer(index), device, dtype)
+        matrices = self._matrices(self._names.layer(index), device, dtype)
+        return arrange_quantised(self.spec, index, self._rest.layer(index, device, dtype), matrices)
 
     def quantised_expert(
         self, layer: int, index: int, device: torch.device, dtype: torch.dtype

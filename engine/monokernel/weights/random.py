@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 import torch
 from torch import Tensor
 
-from ..model.spec import MX_GROUP, ModelSpec
+from ..model.spec import MX_GROUP, Attention, ModelSpec
 from .base import Layer, PartlyQuantised, dtype_of, expert_shapes
 from .formats import mxfp4
 from .formats.matrix import Quantised
@@ -36,6 +36,8 @@ class RandomWeights:
         shapes = spec.layers[index].vectors(spec.hidden) | spec.layers[index].matrices(spec.hidden)
         names = (field.name for field in fields(Layer) if field.name in shapes)
         parts = {name: noise.part(name, shapes[name]).to(dtype_of(spec, name, dtype)) for name in names}
+        if isinstance(mixer := spec.layers[index].mixer, Attention) and mixer.scale and mixer.qk_norm:
+            parts["q_norm"] /= mixer.scale * mixer.head_dim**0.5  # Larger scores would magnify every rounding error.
         return Layer.without_matrices(parts)
 
     def expert(self, layer: int, index: int, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:

@@ -4,6 +4,7 @@ import glob
 import json
 import mmap
 import os
+import re
 import reprlib
 from dataclasses import dataclass, replace
 from math import prod
@@ -21,6 +22,7 @@ from .hub import Source
 Shape = tuple[int, ...]
 
 MOST_AXES = 8
+_WRAPPED = re.compile(r"^(model\.)?language_model\.(model\.)?")
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _DTYPES = {
     "BF16": torch.bfloat16,
@@ -82,7 +84,15 @@ def list_tensors(source: Source) -> dict[str, Stored]:
             name = f"model.{key}" if key.startswith(("embed_tokens.", "layers.", "norm.")) else key
             start, end = entry["data_offsets"]
             tensors[name] = Stored(path, key, tuple(entry["shape"]), entry["dtype"], data + start, end - start)
-    return tensors
+    return _unwrapped(tensors)
+
+
+def _unwrapped(tensors: dict[str, Stored]) -> dict[str, Stored]:
+    """From a vision model, the decoder's tensors alone, under the names that they have without the wrapper."""
+    if not any(map(_WRAPPED.match, tensors)):
+        return tensors
+    own = {name: stored for name, stored in tensors.items() if _WRAPPED.match(name) or not name.startswith("model.")}
+    return {_WRAPPED.sub("model.", name).replace("model.lm_head.", "lm_head."): stored for name, stored in own.items()}
 
 
 def _weight_files(source: Source) -> list[Path]:

@@ -132,7 +132,7 @@ class Prefill:
         self._heads[spec.attention.heads :, :size] = new.flatten(0, 1)
 
     def _after(self, spec: LayerSpec, layer: Layer, size: int) -> None:
-        residual = add_attention(layer, self._residual[:size], self._attended[:size])
+        residual = add_attention(spec, layer, self._residual[:size], self._attended[:size])
         self._residual[:size] = add_mlp(spec, layer, residual, self.experts.mix if self.experts else None)
 
 

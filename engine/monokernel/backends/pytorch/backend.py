@@ -87,7 +87,10 @@ class EagerBackend:
         self._cache.attach(drafter_reference.cache_shape(weights.spec, self.context))
 
     def decode(self, job: Job) -> Generator[Tokens, None, None]:
-        cache, cached = self._cache.claim(job.prompt, job.prefix_cache)
+        is_long = self._model.spec.is_long
+        long = is_long(len(job.prompt))
+        cache, cached = self._cache.claim(_cache_key(job.prompt, long), job.prefix_cache)
+        stops = self._cache.stops(cache)
         sampler, chunk = Sampler(job, self._device), _CHUNK[self._device.type]
         proposer, verifier = self._speculation(job, cache, cached)
         constraint = Constraint(job.grammar, job.max_tokens) if job.grammar else None
@@ -99,14 +102,20 @@ class EagerBackend:
         tokens, done, end = list(job.prompt), cached, len(job.prompt) + job.max_tokens
         with suppress(GeneratorExit):  # A closed job's keys and values are as good as a finished one's.
             while len(tokens) < end and not job.cancelled.is_set():
+                if not long and is_long(len(tokens)):  # Every key changes.
+                    long, done = True, 0
                 if verifier and done >= len(job.prompt) - 1:
                     logits, done = verifier.logits(tokens), len(tokens)
                 else:
                     stop = min(done + chunk, len(tokens) - bool(verifier))  # A verifier's first step takes the last.
+                    stop = min([stop, *(each for each in stops if each > done)])
                     routed = self.routed if done >= len(job.prompt) else None
-                    fed = tokens[done:stop]
-                    residual = verifier.prefill(tokens, stop) if verifier else self._forward(fed, cache, done, routed)
-                    if job.prompt_logprobs is not None:
+                    residual = (
+                        verifier.prefill(tokens, stop) if verifier else self._forward(tokens, cache, done, stop, routed)
+                    )
+                    if stop in stops:
+                        self._cache.snapshot(cache, stop)
+                    if job.prompt_logprobs is not None and len(tokens) == len(job.prompt):
                         of_prompt += self._score(residual, job.prompt[done + 1 : stop + 1], job)
                     if (done := stop) < len(tokens):
                         continue
@@ -125,7 +134,7 @@ class EagerBackend:
                 of_prompt = []
                 if new[-1] in job.eos:
                     break
-        self._cache.commit(cache, tokens[:done])
+        self._cache.commit(cache, _cache_key(tokens[:done], long))
         if verifier:
             verifier.finish(tokens)
 
@@ -150,8 +159,12 @@ class EagerBackend:
         return scores
 
     @torch.inference_mode()
-    def _forward(self, tokens: Sequence[int], cache: Tensor, start: int, routed: Tensor | None) -> Tensor:
-        ids = torch.tensor(tokens, device=self._device)
-        if widened.pays(self._model, len(tokens)):
-            return widened.forward(self._model, ids, cache, start)
-        return self._model.forward(ids, cache, start, routed)
+    def _forward(self, tokens: Sequence[int], cache: Tensor, start: int, stop: int, routed: Tensor | None) -> Tensor:
+        ids = torch.tensor(tokens[start:stop], device=self._device)
+        model = widened.Widened(self._model) if widened.pays(self._model, len(ids)) else self._model
+        return model.forward(ids, cache, start, routed, None, len(tokens))
+
+
+def _cache_key(tokens: Sequence[int], long: bool) -> Sequence[int]:
+    """Under LongRoPE a long text and a short one have no keys in common."""
+    return [~token for token in tokens] if long else tokens

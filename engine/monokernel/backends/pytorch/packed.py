@@ -14,14 +14,26 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...model.features import features
+from ...model.features import Feature, features
 from ...model.spec import ModelSpec
 from ...options import Progress
-from ...reference.model import Model, Taps, add_attention, add_mlp, attend, before_attention, rope_table
+from ...reference.attention import attend, gate_heads, split_heads
+from ...reference.cache import (
+    State,
+    by_layer,
+    cache_shape,
+    layer_caches,
+    recurrent_state,
+    stacked_positions,
+    stacked_states,
+)
+from ...reference.model import Model, Taps, mix_positions
+from ...reference.rope import RopeTables
 from ...weights.base import MATRICES, Layer, Weights
 from ..ngram.proposer import MAX_STEP_TOKENS
 
 _MOST_PARAMETERS = 2_000_000_000  # Packing takes about ten seconds for each billion.
+_UNVERIFIED = {Feature.LATENT_ATTENTION, Feature.LONG_ROPE}  # No dense model that small has either.
 _FEWEST_ROWS = 3  # FBGEMM adds in another order for one or two.
 _LARGEST = torch.finfo(torch.float16).max
 _GRAIN = 32_768  # Past this many values PyTorch splits a SiLU between threads, and rounds otherwise at the cuts.
@@ -41,7 +53,7 @@ def suits(spec: ModelSpec, device: torch.device) -> bool:
         fbgemm
         and spec.dtype == "bfloat16"
         and spec.experts is None
-        and not features(spec)
+        and _UNVERIFIED.isdisjoint(features(spec))
         and spec.parameters <= _MOST_PARAMETERS
     )
 
@@ -98,6 +110,22 @@ def _padded_counts(columns: int) -> dict[int, int]:
     }
 
 
+class Made:
+    """What each token of a step would leave in a cache."""
+
+    def __init__(self, spec: ModelSpec, cache: Tensor, count: int) -> None:
+        self._own, self._state = stacked_positions(spec, cache), recurrent_state(spec, cache)
+        self._new = stacked_positions(spec, cache.new_empty(cache_shape(spec, count)))
+        self._states = torch.empty(count, spec.state_values)
+        self.layers = by_layer(spec, self._new, stacked_states(spec, self._states))
+
+    def keep(self, row: int, position: int) -> None:
+        """Moves the cache past one of the tokens."""
+        self._state.copy_(self._states[row])
+        for shape, own in self._own.items():
+            own[..., position, :] = self._new[shape][..., row, :]
+
+
 class PackedModel(Model):
     def __init__(self, weights: Weights, context: int, progress: Progress | None = None) -> None:
         self.spec = spec = weights.spec
@@ -105,7 +133,7 @@ class PackedModel(Model):
         self.embedding = weights.embedding(device, dtype)
         self.head = cast(Tensor, PackedMatrix(self.embedding if spec.tied else weights.head(device, dtype)))
         self.final_norm = weights.final_norm(device, dtype).float()
-        self.rope = rope_table(spec.attention.rope, context, device)
+        self.ropes = RopeTables(spec, context, device)
         self.layers = []
         for index in range(len(spec.layers)):
             self.layers.append(pack_layer(weights.layer(index, device, dtype)))
@@ -115,40 +143,32 @@ class PackedModel(Model):
         # The most tokens in a step that all round as one would alone.
         self.step_tokens = min(max(1, _GRAIN // max(widths)), *(max(_padded_counts(width)) for width in widths))
 
-    def forward(
-        self, tokens: Tensor, cache: Tensor, start: int, routed: Tensor | None = None, taps: Taps | None = None
-    ) -> Tensor:
-        """For a prompt. Attention is several times faster in FP32."""
+    def step(self, tokens: Tensor, positions: list[int], cache: Tensor, taps: Taps) -> tuple[Tensor, Made]:
+        """The residuals of a token tree in depth-first order, and what each token would leave in the cache.
 
-        def mix(index: int, queries: Tensor, new: Tensor) -> Tensor:
-            window, end = self.spec.layers[index].attention.window, start + len(tokens)
-            cache[index, :, :, start:end] = new
-            return attend(queries, new, cache[index, :, :, :end].float(), start, window, self.layers[index].sinks)
-
-        return self._layers(tokens, self.rope[start : start + len(tokens)], mix, taps)
-
-    def step(self, tokens: Tensor, positions: list[int], cache: Tensor, taps: Taps) -> tuple[Tensor, Tensor]:
-        """The residuals of a token tree in depth-first order, and its keys and values, laid out as a cache's.
-
-        Each token attends alone, as in a plain step. The order leaves its ancestors in `cache` when its turn comes.
+        Each token is mixed alone, as in a plain step. The order leaves its ancestors' keys and values in `cache` when
+        its turn comes. A recurrent state can't be taken back, so each token moves on a copy of its parent's.
         """
-        made = []
+        made, caches = Made(self.spec, cache, len(tokens)), layer_caches(self.spec, cache)
+        ropes = self.ropes.rows(positions, 0)
 
-        def mix(index: int, queries: Tensor, new: Tensor) -> Tensor:
-            window, sinks, own = self.spec.layers[index].attention.window, self.layers[index].sinks, cache[index]
-            made.append(new := new.to(cache.dtype))
-            rows = zip(torch.split(queries.to(cache.dtype), 1, 1), torch.split(new, 1, 2), positions, strict=True)
-            return torch.cat([attend(query, pair, own, at, window, sinks) for query, pair, at in rows]).float()
+        def mix(index: int, layer: Layer, projected: Tensor) -> Tensor:
+            spec, own, mine, rope = self.spec.layers[index], caches[index], made.layers[index], ropes[index]
+            rows, mixed = torch.split(projected, 1), []
+            if isinstance(own, State):
+                before = {positions[0]: own}
+                for row, at, *parts in zip(rows, positions, *mine, strict=True):
+                    before[at + 1] = State(*map(Tensor.copy_, parts, before[at]))
+                    mixed.append(mix_positions(spec, layer, row, None, before[at + 1], at))
+                return torch.cat(mixed)
+            assert isinstance(mine, Tensor)
+            assert rope is not None
+            mixer, (queries, pairs) = spec.attention, split_heads(spec, layer, projected, rope)
+            heads = torch.split(queries.to(cache.dtype), 1, 1), torch.split(mine.copy_(pairs), 1, 2)
+            for row, at, query, pair in zip(rows, positions, *heads, strict=True):
+                mixed.append(
+                    gate_heads(mixer, row, attend(query, pair, own, at, mixer.window, layer.sinks, mixer.scale))
+                )
+            return torch.cat(mixed).float()
 
-        return self._layers(tokens, self.rope[positions], mix, taps), torch.stack(made)
-
-    def _layers(
-        self, tokens: Tensor, rope: Tensor, mix: Callable[[int, Tensor, Tensor], Tensor], taps: Taps | None
-    ) -> Tensor:
-        residual = self.embedding[tokens].float()
-        for index, (spec, layer) in enumerate(zip(self.spec.layers, self.layers, strict=True)):
-            mixed = mix(index, *before_attention(spec, layer, residual, rope))
-            residual = add_mlp(spec, layer, add_attention(layer, residual, mixed))
-            if taps is not None and index in taps:
-                taps[index] = residual
-        return residual
+        return self.run_layers(tokens, mix, None, taps), made

@@ -47,7 +47,7 @@ class Verifier:
             if row is None:
                 self._step(tokens)
             self._row = row or 0
-            self._cache[:, :, :, self._done] = self._made[:, :, :, self._row]
+            self._made.keep(self._row, self._done)
             self._done += 1
             if self._chains:
                 self._chains.see(self._taps[self._row, None])

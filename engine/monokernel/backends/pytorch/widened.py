@@ -4,13 +4,10 @@ Decoding there is still fastest in BF16, since it waits on memory. Prefill waits
 faster in FP32, so it widens one layer at a time.
 """
 
-from functools import partial
-
 import torch
 from torch import Tensor
 
-from ...reference.experts import mix_experts
-from ...reference.model import Model, add_attention, add_mlp, attend, before_attention
+from ...reference.model import Model
 from ...weights.base import Layer
 
 _FEWEST_TOKENS = 16  # Below this, widening the weights takes longer than it saves.
@@ -21,20 +18,15 @@ def pays(model: Model, tokens: int) -> bool:
     return emulated and tokens >= _FEWEST_TOKENS
 
 
-def forward(model: Model, tokens: Tensor, cache: Tensor, start: int) -> Tensor:
-    """As `Model.forward`."""
-    end = start + len(tokens)
-    residual = model.embedding[tokens].float()
-    for index, (spec, narrow, layer_cache) in enumerate(zip(model.spec.layers, model.layers, cache, strict=True)):
-        layer = Layer(**{name: part.float() for name, part in vars(narrow).items() if part is not None})
-        queries, new = before_attention(spec, layer, residual, model.rope[start:end])
-        mixed = attend(queries, new, layer_cache[:, :, :end].float(), start, spec.attention.window, layer.sinks)
-        layer_cache[:, :, start:end] = new
-        mix = partial(mix_experts, spec.experts, layer, fetch=partial(_fetch, model, index)) if spec.experts else None
-        residual = add_mlp(spec, layer, add_attention(layer, residual, mixed), mix)
-    return residual
+class Widened(Model):
+    """The same model, and not a copy of its weights."""
 
+    def __init__(self, model: Model) -> None:
+        vars(self).update(vars(model))
 
-def _fetch(model: Model, layer: int, ids: list[int]) -> tuple[Tensor, Tensor]:
-    gate_up, down = model.fetch(layer, ids)
-    return gate_up.float(), down.float()
+    def layer(self, index: int) -> Layer:
+        return self.layers[index].widened()
+
+    def fetch(self, layer: int, ids: list[int]) -> tuple[Tensor, Tensor]:
+        gate_up, down = super().fetch(layer, ids)
+        return gate_up.float(), down.float()

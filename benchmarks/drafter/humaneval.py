@@ -54,7 +54,9 @@ def read_problems(path: Path) -> list[Problem]:
 async def judge(problems: Sequence[Problem], codes: Sequence[str]) -> list[str]:
     """Each code follows its prompt, so it may be the function's body or the whole function again."""
     async with Sandbox(_SECONDS) as sandbox:
-        verdicts = [await sandbox.test(f"{p.prompt}\n{code}", p.task) for p, code in zip(problems, codes, strict=True)]
+        verdicts = await asyncio.gather(
+            *(sandbox.test(f"{p.prompt}\n{code}", p.task) for p, code in zip(problems, codes, strict=True))
+        )
     return [verdict.failure.outcome if verdict.failure else "passed" for verdict in verdicts]
 
 

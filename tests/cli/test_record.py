@@ -23,6 +23,12 @@ def test_it_races_the_baselines_and_saves_the_race(cli, tiny_model, tmp_path):
     assert all(lane in run.out for lane in ("PyTorch eager", "transformers"))
 
 
+def test_baselines_can_be_left_out(cli, tiny_model, tmp_path):
+    without = ["--without", "compiled", "--without", "transformers"]
+    assert cli("record", "--model", tiny_model, "--max-tokens", 4, *without, tmp_path / "race.json").status == 0
+    assert len({lane.backend for lane in Race.read(tmp_path / "race.json").lanes}) == 1
+
+
 @pytest.mark.parametrize(
     ("options", "output", "cause"),
     [

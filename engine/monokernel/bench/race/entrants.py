@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -24,10 +25,11 @@ STACKED_FORMAT = "fp8"  # The one that also races with speculation.
 class Entrants:
     """Each engine's plain lane, followed by its lanes with speculation or a batch."""
 
-    def __init__(self, engine: Engine, model: str | Path | None) -> None:
+    def __init__(self, engine: Engine, model: str | Path | None, without: Collection[str] = ()) -> None:
         info, served, loaded = engine.info, Served(engine), loaded_model(engine)
         self.context = min(CONTEXT, info.context)
         obstacles, model = _obstacles(info, loaded.spec), model or info.model
+        obstacles = {backend: why for backend, why in obstacles.items() if backend not in without}
         self.absent = [f"{NAMES[backend]} {why}" for backend, why in obstacles.items() if why]
 
         # A served engine that is quantised has the stacked lane already.

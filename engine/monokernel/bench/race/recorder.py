@@ -30,6 +30,7 @@ def record(
     servers: Sequence[str] = (),
     progress: Progress | None = None,
     drafter: str | Path | None = None,
+    without: Sequence[str] = (),
 ) -> Race:
     """`name` labels the model. Without it a folder goes by its last part, so that no local path is recorded."""
     lanes = [ServerLane.parse(spec) for spec in servers]
@@ -46,7 +47,7 @@ def record(
             progress(f"{track.lanes[event['lane']].name}: {event['stage']}", event["done"], event["total"])
 
     engine = Engine.load(model, progress=progress, revision=revision, drafter=drafter)
-    with engine, closing(Track(engine, model, lanes)) as track:
+    with engine, closing(Track(engine, model, lanes, without)) as track:
         for reason in track.absent:
             log.warning("Not racing: %s.", reason)
         race = track.race(track.request(prompt or PROMPT, max_tokens), show, Abort())

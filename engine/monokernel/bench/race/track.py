@@ -33,9 +33,11 @@ log = logging.getLogger(__name__)
 
 
 class Track:
-    def __init__(self, engine: Engine, model: str | Path | None, servers: Sequence[Lane] = ()) -> None:
+    def __init__(
+        self, engine: Engine, model: str | Path | None, servers: Sequence[Lane] = (), without: Sequence[str] = ()
+    ) -> None:
         self._engine = engine
-        self._entrants = Entrants(engine, model)
+        self._entrants = Entrants(engine, model, without)
         self.lanes: list[Lane] = [*self._entrants.lanes, *servers]
         self.absent = self._entrants.absent
         self._turn = Lock()

@@ -18,3 +18,5 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--max-tokens", type=at_least(2), default=256, metavar="N", help="default: %(default)s")
     add_drafter(add)
     add_race_lane(add)
+    baselines = ("compiled", "transformers")
+    add("--without", action="append", choices=baselines, default=[], help="leave out a baseline's lane; repeatable")

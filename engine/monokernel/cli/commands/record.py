@@ -18,6 +18,7 @@ def run(args: Namespace) -> int:
             servers=tuple(args.race_lane),
             progress=progress,
             drafter=args.drafter,
+            without=tuple(args.without),
         )
     print(race.table())
     say(f"Saved to {args.output}")

@@ -10,6 +10,7 @@ from monokernel.weights.drafter_files import read_training
 from monokernel.weights.drafter_store import load_drafter, store
 from monokernel.weights.hub import Source
 from tests.support.checkpoints import edit_json, save_checkpoint
+from tests.support.families import CASES, save_case
 
 
 @pytest.fixture
@@ -66,11 +67,20 @@ def test_it_never_writes_over_a_model(learn, tiny_model):
 
 @pytest.mark.parametrize(
     ("family", "weights"),
-    [("qwen2", "fp8"), ("qwen3", "int4"), ("mistral", None), ("qwen3_moe", None), ("gpt_oss", "fp8")],
+    [
+        ("qwen2", "fp8"),
+        ("qwen3", "int4"),
+        ("mistral", None),
+        ("qwen3_moe", None),
+        ("gpt_oss", "fp8"),
+        ("qwen3_5", "int4"),
+        ("gemma4", None),
+        ("glm4_moe_lite", None),
+    ],
 )
 def test_each_family_and_format_gives_a_drafter_that_loads(learn, tmp_path, family, weights):
-    model = save_checkpoint(tmp_path / family, family)
+    model = (save_case if family in CASES else save_checkpoint)(tmp_path / family, family)
     status, _, err = learn("--model", model, *(["--weights", weights] if weights else []))
     assert status == 0, err
     (folder,), subject = store().iterdir(), open_subject(model)
-    assert load_drafter(Source(folder), "", subject.stored, subject.origin.identity).spec.taps == (0, 1)
+    assert load_drafter(Source(folder), "", subject.stored, subject.origin.identity).spec.taps in ((0, 1), (1, 2))

@@ -1,11 +1,13 @@
+from math import prod
+
 import pytest
 
 from monokernel.errors import BackendError
 from monokernel.learn.plan import Limits, plan_memory
 from monokernel.learn.student import drafter_shape
-from monokernel.model.memory import cache_bytes
 from monokernel.model.precision import quantised_spec
 from monokernel.model.presets import SHAPES
+from monokernel.reference.cache import cache_shape
 
 LIMITS = Limits(512, 24, 1024, 20_000_000)
 
@@ -25,7 +27,7 @@ def test_a_plan_stays_within_the_memory_that_is_free(name):
             continue
         weights = spec.weight_bytes if made.packed else 2 * spec.parameters
         corpus, planned = made.capacity * 3 * spec.hidden, planned + 1
-        assert weights + made.slots * (cache_bytes(spec, made.length) + corpus) < 0.95 * gigabytes * 10**9
+        assert weights + made.slots * (2 * prod(cache_shape(spec, made.length)) + corpus) < 0.95 * gigabytes * 10**9
     assert planned
 
 

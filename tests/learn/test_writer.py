@@ -12,6 +12,7 @@ from monokernel.learn.target import BatchedModel
 from monokernel.learn.writer import CONVERSATION, GREEDY, PROMPT, ROLE, SAMPLED, TOKEN, Writer
 from monokernel.reference.model import Model, cache_shape
 from monokernel.text.codec import Codec
+from tests.support.families import save_case
 from tests.support.tokenizer import EOS, save_tokenizer
 
 CPU = torch.device("cpu")
@@ -40,13 +41,14 @@ def test_a_model_without_a_template_gets_plain_questions(tmp_path):
     assert spelled(codec, script.steps).endswith(f"]\n\nAnswer:\n[{ANSWER}]")
 
 
-@pytest.mark.parametrize("command", [ASK, ASK_SENTENCE])
-def test_conversations_follow_their_script_and_greedy_answers_are_the_models(tiny_model, command):
+@pytest.mark.parametrize(("command", "recurrent"), [(ASK, False), (ASK_SENTENCE, False), (ASK, True)])
+def test_conversations_follow_their_script_and_greedy_answers_are_the_models(tiny_model, tmp_path, command, recurrent):
+    folder = save_case(tmp_path, "qwen3_5") if recurrent else tiny_model
     torch.manual_seed(0)
-    subject, opening, bridge = open_subject(tiny_model), [1, 2, 3, 4], [EOS, 7]
+    subject, opening, bridge = open_subject(folder), [1, 2, 3, 4], [EOS, 7]
     model = BatchedModel(subject.weights, CPU, torch.float32, False)
-    script = Script([*opening, command, *bridge, ANSWER], 0)
-    writer = Writer(model, subject.codec.tokenizer, subject.eos, [script] * 6, [script], (1,), length=30, shared=2)
+    script, last = Script([*opening, command, *bridge, ANSWER], 0), [len(model.spec.layers) - 1]
+    writer = Writer(model, subject.codec.tokenizer, subject.eos, [script] * 6, [script], last, length=30, shared=2)
     records = torch.stack([writer.step()[1] for _ in range(90)], 1).tolist()
     reference, roles = Model(subject.weights, CPU, torch.float32, 32), set()
     for slot in records:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..model.spec import Attention
-from ..reference.model import rope_table
+from ..reference.rope import rope_table, rotate
 
 
 class Step(NamedTuple):
@@ -22,21 +22,35 @@ Attend = Callable[[Attention, Tensor, Tensor, Step, Tensor | None], Tensor]
 
 
 def attend_plainly(mixer: Attention, heads: Tensor, cache: Tensor, step: Step, sinks: Tensor | None) -> Tensor:
-    """On a GPU it reads every slot to its end, since a CUDA graph can't ask how far the longest has come."""
-    positions, slots = step.positions, torch.arange(len(heads), device=heads.device)
     turned, values = torch.split(heads, [mixer.heads + mixer.kv_heads, mixer.kv_heads], 1)
-    (low, high), (cos, sin) = turned.float().chunk(2, -1), step.rope[positions, None].unbind(-1)
-    turned = torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(heads.dtype)
-    cache[0][slots, :, positions], cache[1][slots, :, positions] = turned[:, mixer.heads :], values
+    turned = rotate(turned.transpose(0, 1), step.rope[step.positions]).transpose(0, 1).to(heads.dtype)
+    queries, keys = turned[:, : mixer.heads] * mixer.head_dim**-0.5, turned[:, mixer.heads :]
+    return attend_turned(queries, keys, values, cache, step.positions, mixer.window, sinks)
 
-    end = int(positions.max()) + 1 if heads.is_cpu else cache.shape[3]
-    behind = (positions[:, None] - torch.arange(end, device=heads.device))[:, None, None]
-    queries = torch.unflatten(turned[:, : mixer.heads], 1, (mixer.kv_heads, -1)) * mixer.head_dim**-0.5
-    scores = (queries @ cache[0, :, :, :end].mT).float()
-    scores.masked_fill_((behind < 0) | (behind >= (mixer.window or end)), -torch.inf)
+
+def attend_turned(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    cache: Tensor,
+    positions: Tensor,
+    window: int = 0,
+    sinks: Tensor | None = None,
+) -> Tensor:
+    """For heads that have had their RoPE, and queries that have had the scores' scale.
+
+    On a GPU it reads every slot to its end, since a CUDA graph can't ask how far the longest has come.
+    """
+    (count, kv_heads, _), device = keys.shape, keys.device
+    slots = torch.arange(count, device=device)
+    cache[0][slots, :, positions], cache[-1][slots, :, positions] = keys, values
+    end = int(positions.max()) + 1 if keys.is_cpu else cache.shape[3]
+    behind = (positions[:, None] - torch.arange(end, device=device))[:, None, None]
+    scores = (torch.unflatten(queries, 1, (kv_heads, -1)) @ cache[0, :, :, :end].mT).float()
+    scores.masked_fill_((behind < 0) | (behind >= (window or end)), -torch.inf)
     if sinks is not None:
-        scores = torch.cat([scores, sinks.float().view(1, mixer.kv_heads, -1, 1).expand(len(heads), -1, -1, 1)], -1)
-    mixed: Tensor = scores.softmax(-1)[..., :end].to(heads.dtype) @ cache[1, :, :, :end]
+        scores = torch.cat([scores, sinks.float().view(1, kv_heads, -1, 1).expand(count, -1, -1, 1)], -1)
+    mixed: Tensor = scores.softmax(-1)[..., :end].to(keys.dtype) @ cache[-1, :, :, :end]
     return mixed.flatten(1, 2)
 
 
@@ -56,7 +70,8 @@ def choose_attention(mixer: Attention, device: torch.device, dtype: torch.dtype)
 
 def check_attention(attend: Attend, mixer: Attention, device: torch.device, dtype: torch.dtype) -> None:
     """Raises unless it agrees with the plain one."""
-    step = Step(torch.tensor([100, 3, 70, 143], device=device), rope_table(mixer.rope, 144, device), 2)
+    rope = rope_table(mixer.rope, 144, device)[:, : mixer.head_dim // 2].contiguous()
+    step = Step(torch.tensor([100, 3, 70, 143], device=device), rope, 2)
     heads = torch.randn(4, mixer.heads + 2 * mixer.kv_heads, mixer.head_dim, device=device).to(dtype)
     cache = torch.randn(2, 4, mixer.kv_heads, 144, mixer.head_dim, device=device).to(dtype)
     cache[:, 1:, :, :2] = cache[:, :1, :, :2]

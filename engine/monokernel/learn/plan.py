@@ -60,7 +60,7 @@ def plan_memory(
     left = int(0.95 * (free - weights - fixed - rows * a_row))
 
     a_token = len(drafter.taps) * (model.hidden + 4) + 32
-    cache = len(model.layers) * 2 * model.attention.kv_dim * length * value_bytes
+    cache = model.cached_values * length * value_bytes + 4 * model.state_values
     a_slot = cache + 16 * model.vocab + _FEWEST_ROWS_A_SLOT * row * a_token
     if left < _FEWEST_SLOTS * a_slot:
         need = free - left + _FEWEST_SLOTS * a_slot

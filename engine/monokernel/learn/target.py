@@ -10,10 +10,10 @@ from torch import Tensor
 
 from ..options import Progress
 from ..reference.experts import mix_experts
-from ..reference.model import add_attention, add_mlp, rms_norm
-from ..weights.base import Layer, QuantisedWeights, Weights
+from ..reference.model import add_attention, add_mlp, embed, project, rms_norm
+from ..weights.base import Layer, QuantisedWeights, Weights, dtype_of
 from ..weights.formats.matrix import Quantised
-from .attention import Step, choose_attention
+from .mixers import Mixers, Slots
 
 EXPERTS_TOGETHER = 16
 
@@ -54,7 +54,8 @@ class BatchedModel:
         """`packed` keeps quantised matrices small, which is slow."""
         self.spec = spec = weights.spec
         self.device, self.dtype = device, dtype
-        self.attend, self.note = choose_attention(spec.attention, device, dtype)
+        self._mixers = Mixers(spec, device, dtype)
+        self.note = self._mixers.note
         self.embedding = weights.embedding(device, dtype)
         self.head = self.embedding if spec.tied else weights.head(device, dtype)
         self.final_norm = weights.final_norm(device, dtype)
@@ -71,7 +72,9 @@ class BatchedModel:
         coded = weights if packed and isinstance(weights, QuantisedWeights) else None
         if coded and self.spec.layer_format:
             layer, matrices = coded.quantised_layer(index, device, narrow)
-            layer = replace(layer, **{name: part.to(dtype) for name, part in layer.vectors().items()})
+            layer = replace(
+                layer, **{name: part.to(dtype_of(self.spec, name, dtype)) for name, part in layer.vectors().items()}
+            )
         else:
             layer, matrices = weights.layer(index, device, dtype), {}
         stacks = {}
@@ -82,23 +85,15 @@ class BatchedModel:
             stacks = {name: _Stack([expert[name] for expert in each]) for name in each[0]}
         return layer, {name: _Stack([matrix]) for name, matrix in matrices.items()}, stacks
 
-    def empty_cache(self, slots: int, length: int) -> Tensor:
-        mixer = self.spec.attention
-        shape = (len(self._layers), 2, slots, mixer.kv_heads, length, mixer.head_dim)
-        return torch.zeros(shape, device=self.device, dtype=self.dtype)
-
-    def forward(self, tokens: Tensor, cache: Tensor, step: Step, taps: Sequence[int]) -> Tensor:
+    def forward(
+        self, tokens: Tensor, slots: Sequence[Slots], positions: Tensor, shared: int, taps: Sequence[int]
+    ) -> Tensor:
         """The residuals after the layers `taps`: [slot, tap, hidden]. Only experts make it wait for the device."""
-        residual, tapped = self.embedding[tokens].float(), []
+        residual, tapped = embed(self.spec, self.embedding, tokens), []
         for index, (spec, (layer, packed, experts)) in enumerate(zip(self.spec.layers, self._layers, strict=True)):
             layer = replace(layer, **{name: stack.take(slice(1), self.dtype)[0] for name, stack in packed.items()})
-            mixer, x = spec.attention, rms_norm(residual, layer.attention_norm, spec.rms_eps).to(self.dtype)
-            heads = F.linear(x, layer.qkv, layer.qkv_bias).view(len(x), -1, mixer.head_dim)
-            if layer.q_norm is not None and layer.k_norm is not None:
-                queries, keys, _ = torch.split(heads, [mixer.heads, mixer.kv_heads, mixer.kv_heads], 1)
-                queries.copy_(rms_norm(queries, layer.q_norm, spec.rms_eps))
-                keys.copy_(rms_norm(keys, layer.k_norm, spec.rms_eps))
-            residual = add_attention(spec, layer, residual, self.attend(mixer, heads, cache[index], step, layer.sinks))
+            mixed = self._mixers.mix(spec, layer, project(spec, layer, residual), slots[index], positions, shared)
+            residual = add_attention(spec, layer, residual, mixed)
             mix = partial(mix_experts, fetch=partial(self._fetch, experts), together=EXPERTS_TOGETHER)
             residual = add_mlp(spec, layer, residual, partial(mix, spec.experts, layer) if spec.experts else None)
             if index in taps:

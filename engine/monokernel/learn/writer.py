@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..reference.model import rope_table
+from ..reference.model import soft_cap
 from ..text.tokenizer import Tokenizer
-from .attention import Step
 from .graph import Graphed
+from .mixers import empty_slots
 from .scripts import ANSWER, ASK, ASK_SENTENCE, Script
 from .target import BatchedModel
 
@@ -44,8 +44,8 @@ class Writer:
         self._later = len(later)
         self._model, self._taps, self._length, self._shared = model, taps, length, shared
         self._vocab, device = min(model.spec.vocab, tokenizer.size), model.device
-        self._cache = model.empty_cache(slots, length)
-        self._rope = rope_table(model.spec.attention.rope, length, device)
+        self._cache = empty_slots(model.spec, slots, length, device, model.dtype)
+        self._whole_share = 1.0 if model.spec.state_values else _WHOLE_SHARE  # A recurrent state can't be cut back.
 
         texts = [tokenizer.token_bytes(token) for token in range(self._vocab)]
         marks = eos | set(tokenizer.special.values())
@@ -69,7 +69,7 @@ class Writer:
     def _step(self) -> tuple[Tensor, Tensor]:
         """Taps [slot, tap, hidden] and records [slot, column], valid until the next step."""
         model, positions = self._model, self._positions
-        taps = model.forward(self._tokens, self._cache, Step(positions, self._rope, self._shared), self._taps)
+        taps = model.forward(self._tokens, self._cache, positions, self._shared, self._taps)
         command = self._steps[self._cursors]
         answering, brief = command == ANSWER, command == ASK_SENTENCE
         asking = brief | (command == ASK)
@@ -86,7 +86,9 @@ class Writer:
         done = (answering & self._ends_answer[chosen]) | (positions + 1 == self._length)
         draws = torch.rand(3, len(done), device=done.device)
         pick = (draws[0] * self._later).long().clamp_max(self._later - 1)
-        first = (draws[1] >= _WHOLE_SHARE) * self._shared  # A slot still holds the opening from its last conversation.
+        first = (
+            draws[1] >= self._whole_share
+        ) * self._shared  # A slot still holds the opening from its last conversation.
         cursors = self._starts[pick] + first
         for state, fresh, running in (
             (self._tokens, self._steps[cursors], tokens),
@@ -102,7 +104,7 @@ class Writer:
     def _choose(self, residual: Tensor, temperatures: Tensor) -> Tensor:
         """Gumbel sampling, among tokens that are not far behind the best."""
         model = self._model
-        logits = F.linear(model.normed(residual).to(model.dtype), model.head)[:, : self._vocab]
+        logits = soft_cap(model.spec, F.linear(model.normed(residual).to(model.dtype), model.head)[:, : self._vocab])
         unlikely = logits < logits.amax(1, keepdim=True) + _LOG_MIN_P
         noise = torch.empty(logits.shape, device=logits.device).exponential_().clamp_min_(1e-20).log_()
         return noise.mul_(-temperatures[:, None]).add_(logits).masked_fill_(unlikely, -torch.inf).argmax(1)

@@ -1,3 +1,5 @@
+from math import prod
+
 import pytest
 
 from monokernel.model.presets import SHAPES
@@ -5,6 +7,12 @@ from monokernel.weights.checkpoint import Checkpoint
 from monokernel.weights.hub import Source
 
 PARAMETERS = {
+    "devstral-small-2": 23_572_403_200,
+    "gemma-4-31b": 30_697_345_280,
+    "glm-4.7-flash": 29_943_390_976,
+    "qwen3.5-9b": 8_953_803_264,
+    "qwen3.5-27b": 26_895_998_464,
+    "qwen3.5-35b-a3b": 34_660_610_688,
     "llama-3.3-70b": 70_553_706_496,
     "mistral-small-24b": 23_572_403_200,
     "qwen2.5-coder-32b": 32_763_876_352,
@@ -25,12 +33,9 @@ PARAMETERS = {
 @pytest.mark.parametrize("name", SHAPES)
 def test_a_shape_has_its_model_s_parameter_count(name):
     spec = SHAPES[name]
-    mixer = spec.attention
-    vectors = 2 * spec.hidden + mixer.qkv_bias * mixer.qkv_dim + mixer.qk_norm * 2 * mixer.head_dim
-    vectors += mixer.out_bias * spec.hidden + mixer.sinks * mixer.heads
-    if experts := spec.experts:
-        vectors += experts.count * (experts.router_bias + experts.bias * (2 * experts.intermediate + spec.hidden))
-    assert spec.parameters + len(spec.layers) * vectors + spec.hidden == PARAMETERS[name]
+    buffers = ("choice_bias", "residual_scale")  # transformers does not count them.
+    shapes = (shape for layer in spec.layers for key, shape in layer.vectors(spec.hidden).items() if key not in buffers)
+    assert spec.parameters + sum(map(prod, shapes)) + spec.hidden == PARAMETERS[name]
     assert spec.dtype == "bfloat16"
 
 

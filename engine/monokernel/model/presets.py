@@ -51,6 +51,35 @@ _GPT_OSS = {
     "tie_word_embeddings": False,
     "quantization_config": {"quant_method": "mxfp4"},
 }
+_QWEN3_5 = {
+    "model_type": "qwen3_5_text",
+    "rope_theta": 1e7,
+    "max_position_embeddings": 262_144,
+    "tie_word_embeddings": False,
+}
+_DEVSTRAL = {
+    "model_type": "ministral3",
+    "max_position_embeddings": 393_216,
+    "tie_word_embeddings": False,
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "rope_theta": 1e8,
+        "factor": 48,
+        "original_max_position_embeddings": 8192,
+        "mscale": 1,
+        "mscale_all_dim": 1,
+        "llama_4_scaling_beta": 0.1,
+    },
+}
+_GEMMA4 = {
+    "model_type": "gemma4_text",
+    "max_position_embeddings": 262_144,
+    "sliding_window": 1024,
+    "attention_k_eq_v": True,
+    "hidden_size_per_layer_input": 0,
+    "final_logit_softcapping": 30,
+}
+_GLM = {"model_type": "glm4_moe_lite", "rope_theta": 1e6, "tie_word_embeddings": False}
 _SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 
 
@@ -60,6 +89,9 @@ def _shape(series: dict[str, Any], *sizes: int, **changes: Any) -> ModelSpec:
 
 
 SHAPES: dict[str, ModelSpec] = {
+    "devstral-small-2": _shape(_DEVSTRAL, 5120, 32768, 40, 32, 8),
+    "gemma-4-31b": _shape(_GEMMA4, 5376, 21504, 60, 32, 16, num_global_key_value_heads=4),
+    "glm-4.7-flash": _shape(_GLM, 2048, 10240, 47, 20, 20),
     "gpt-oss-20b": _shape(_GPT_OSS, 2880, 2880, 24, 64, 8, num_local_experts=32),
     "gpt-oss-120b": _shape(_GPT_OSS, 2880, 2880, 36, 64, 8, num_local_experts=128),
     "llama-3.3-70b": _shape(_LLAMA3, 8192, 28672, 80, 64, 8, tie_word_embeddings=False),
@@ -72,6 +104,9 @@ SHAPES: dict[str, ModelSpec] = {
     "qwen3-0.6b": _shape(_QWEN3, 1024, 3072, 28, 16, 8),
     "qwen3-1.7b": _shape(_QWEN3, 2048, 6144, 28, 16, 8),
     "qwen3-coder-30b-a3b": _shape(_QWEN3_MOE, 2048, 6144, 48, 32, 4),
+    "qwen3.5-9b": _shape(_QWEN3_5, 4096, 12288, 32, 16, 4),
+    "qwen3.5-27b": _shape(_QWEN3_5, 5120, 17408, 64, 24, 4, linear_num_value_heads=48),
+    "qwen3.5-35b-a3b": _shape(_QWEN3_5, 2048, 512, 40, 16, 2, model_type="qwen3_5_moe_text"),
     "smollm2-135m": _shape(_SMOLLM2, 576, 1536, 30, 9, 3, rope_theta=100_000),
     "smollm2-1.7b": _shape(_SMOLLM2, 2048, 8192, 24, 32, 32, rope_theta=130_000),
 }

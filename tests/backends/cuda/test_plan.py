@@ -4,7 +4,7 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from monokernel.backends.cuda.plan import Plan
+from monokernel.backends.cuda.plan import Plan, obstacle
 from monokernel.backends.cuda.probe import Gpu
 from monokernel.backends.cuda.source import decode_program
 from monokernel.errors import BackendError
@@ -15,7 +15,11 @@ CONSUMER = Gpu("a consumer card", (12, 0), 20, 99 * 1024, 8 << 30)
 
 
 @settings(derandomize=True)
-@given(st.sampled_from(sorted(SHAPES)), st.integers(16, 200), st.sampled_from([99, 163, 227]))
+@given(
+    st.sampled_from(sorted(name for name, spec in SHAPES.items() if not obstacle(spec))),
+    st.integers(16, 200),
+    st.sampled_from([99, 163, 227]),
+)
 def test_every_shape_fits_any_card(shape, sms, shared_kb):
     assume(sms >= 24 or not SHAPES[shape].experts)  # Fewer can't share gpt-oss's logits, and come with 8 GB or less.
     gpu = replace(CONSUMER, sms=sms, shared_bytes=shared_kb * 1024)

@@ -3,17 +3,22 @@
 import { element } from "./dom.js";
 import { MarkdownView } from "./markdown.js";
 
-const [OPEN, CLOSE] = ["<think>", "</think>"];
+const TAGS = [
+  ["<think>", "</think>"],
+  ["[THINK]", "[/THINK]"],
+  ["<|channel>thought", "<channel|>"],
+];
 
 /** Some chat templates write the opening tag themselves, and then the text `beginsThinking` without it. */
 export function splitReasoning(text, beginsThinking = false) {
   const trimmed = text.trimStart();
-  const tagged = trimmed.startsWith(OPEN);
+  const tagged = TAGS.find(([open]) => trimmed.startsWith(open));
   if (!tagged && !beginsThinking) return { reasoning: "", answer: text, thinking: false };
-  const rest = tagged ? trimmed.slice(OPEN.length) : trimmed;
-  const end = rest.indexOf(CLOSE);
+  const [open, close] = tagged ?? TAGS[0];
+  const rest = tagged ? trimmed.slice(open.length) : trimmed;
+  const end = rest.indexOf(close);
   if (end < 0) return { reasoning: rest.trimStart(), answer: "", thinking: true };
-  return { reasoning: rest.slice(0, end).trim(), answer: rest.slice(end + CLOSE.length).trimStart(), thinking: false };
+  return { reasoning: rest.slice(0, end).trim(), answer: rest.slice(end + close.length).trimStart(), thinking: false };
 }
 
 export class AnswerView {

@@ -2,9 +2,10 @@
 
 from monokernel import Engine, Request
 from monokernel.request import ToolCall
+from tests.support import templates
 from tests.support.formats import CODER, MARKERS, call_to, final, harmony_codec, on, tokens
-from tests.support.scripted import SPEC, ScriptedBackend, scripted_engine
-from tests.support.templates import CHATML, LLAMA, MISTRAL, MISTRAL_ARGS, mistral_engine
+from tests.support.scripted import SPEC, ScriptedBackend
+from tests.support.templates import CHATML, LLAMA, MISTRAL, MISTRAL_ARGS, marked_engine
 from tests.support.tokenizer import TEMPLATE
 
 
@@ -32,7 +33,23 @@ TAGGED = f"<tool_call>\n{CALL}\n</tool_call>"
 WRONG = CALL.replace('"kite"', "7")
 
 TEMPLATES = {"qwen": TEMPLATE, "xml": CODER, "llama": LLAMA, "mistral": MISTRAL, "args": MISTRAL_ARGS, "plain": CHATML}
+TEMPLATES |= {
+    "think": templates.MISTRAL_THINK,
+    "glm": templates.GLM,
+    "gemma": templates.GEMMA,
+    "phi": templates.PHI,
+    "deepseek": templates.DEEPSEEK,
+    "fenced": templates.DEEPSEEK_V3,
+}
 DIALECTS = [*TEMPLATES, "harmony"]
+
+
+def deepseek(*bodies):
+    return (
+        templates.CALLS + "".join(templates.CALL + body + templates.END_CALL for body in bodies) + templates.END_CALLS
+    )
+
+
 NATIVE = {
     "qwen": f"<think>Maybe <tool_call>{WRONG}</tool_call></think>\n\n{TAGGED}",
     "xml": "<tool_call>\n<function=grep>\n<parameter=pattern>\nkite\n</parameter>\n</function>\n</tool_call>",
@@ -40,6 +57,12 @@ NATIVE = {
     "mistral": f"[TOOL_CALLS] [{CALL}]",
     "args": '[TOOL_CALLS]grep[CALL_ID]a1b2c3d4e[ARGS]{"pattern": "kite"}',
     "plain": TAGGED,
+    "think": '[THINK]Hm.[/THINK][TOOL_CALLS]grep[ARGS]{"pattern": "kite"}',
+    "glm": "Hm.</think><tool_call>grep<arg_key>pattern</arg_key><arg_value>kite</arg_value></tool_call>",
+    "gemma": '<|channel>thought\nHm.\n<channel|><|tool_call>call:grep{pattern:<|"|>kite<|"|>}<tool_call|>',
+    "phi": f"<|tool_call|>[{CALL}]<|/tool_call|>",
+    "deepseek": deepseek(f"grep{templates.SEPARATOR}{KITE.arguments}"),
+    "fenced": deepseek(f"function{templates.SEPARATOR}grep\n```json\n{KITE.arguments}\n```"),
     "harmony": on("analysis", "Hm.") + call_to("grep", KITE.arguments),
 }
 
@@ -51,6 +74,9 @@ TAG_PIECES = [
     *("<|python_tag|>", "[grep(pattern=", '"kite")]', "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "True", "1e999"),
     *("<function=grep>", "<function=sort>", "\n</function>", "\n<parameter=pattern>", "</parameter>"),
     *("<parameter=a/b>", '{"name": "grep", "args": '),
+    *("[THINK]", "[/THINK]", "<|channel>thought", "<channel|>", "<|tool_call>call:grep{", "pattern:", '<|"|>'),
+    *("<tool_call|>", "<tool_call>grep", "<arg_key>pattern</arg_key><arg_value>", "</arg_value>", "<|tool_call|>"),
+    *templates.DEEPSEEK_MARKERS,
 ]
 CHANNEL_PIECES = [
     *_PIECES,
@@ -64,8 +90,7 @@ def engine_for(dialect, answer):
     if dialect == "harmony":
         backend = ScriptedBackend(tokens(answer)) if isinstance(answer, str) else answer
         return Engine(backend, harmony_codec(), SPEC)
-    make = mistral_engine if dialect in ("mistral", "args") else scripted_engine
-    return make(answer, template=TEMPLATES[dialect])
+    return marked_engine(answer, TEMPLATES[dialect])
 
 
 def generate(dialect, answer, **options):

@@ -8,7 +8,18 @@ import pytest
 from monokernel import Request
 from tests.support.formats import CODER, harmony_codec
 from tests.support.scripted import toy_codec
-from tests.support.templates import CHATML, LLAMA, MISTRAL
+from tests.support.templates import (
+    CHATML,
+    DEEPSEEK,
+    DEEPSEEK_V3,
+    GEMMA,
+    GLM,
+    LLAMA,
+    MISTRAL,
+    MISTRAL_THINK,
+    PHI,
+    marked_tokenizer,
+)
 from tests.support.tokenizer import TEMPLATE
 from tests.text.dialects import LOOSE
 
@@ -26,6 +37,12 @@ TEMPLATES = {
     "llama": LLAMA,
     "no tools": CHATML,
     "harmony": None,
+    "mistral with reasoning": MISTRAL_THINK,
+    "glm": GLM,
+    "gemma": GEMMA,
+    "phi": PHI,
+    "deepseek": DEEPSEEK,
+    "deepseek v3": DEEPSEEK_V3,
 }
 
 
@@ -52,13 +69,16 @@ HISTORIES = {
     "text, calls and more text": [USER, said("assistant", "B"), *called("1"), ASSISTANT, AGAIN],
     "the user after a result": [USER, *called("1"), AGAIN],
     "the user twice": [USER, AGAIN],
+    "an answer that says nothing": [USER, {"role": "assistant", "content": ""}, AGAIN],
     "a greeting first": [SYSTEM, ASSISTANT, USER],
 }
 
 
 @pytest.fixture(scope="module", params=TEMPLATES)
 def codec(request):
-    return toy_codec(template) if (template := TEMPLATES[request.param]) else harmony_codec()
+    return (
+        toy_codec(template, marked_tokenizer(template)) if (template := TEMPLATES[request.param]) else harmony_codec()
+    )
 
 
 def prompt(codec, messages):
@@ -83,6 +103,12 @@ def test_a_result_keeps_its_calls_id_when_both_are_shortened():
     ids = re.findall(r"\[TOOL_CALLS\](\w{9})\{", text)
     assert ids == re.findall(r"\[tool(\w+)\]", text)
     assert ids[0] != ids[1] == "a1b2c3d4e"
+
+
+def test_text_beside_a_call_comes_before_its_result_so_that_the_turn_goes_on():
+    text = prompt(toy_codec(GEMMA), [USER, *called("1", content="WordB")])
+    assert "WordB" in text
+    assert text.endswith("<|tool_response>Word0")
 
 
 def test_a_template_that_takes_a_history_gets_it_unchanged():

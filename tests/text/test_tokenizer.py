@@ -57,6 +57,12 @@ def test_encoding_from_remembered_pieces_equals_the_library_s(library):
     check()
 
 
+def test_a_token_takes_the_space_after_it_even_where_the_text_spells_another():
+    tokenizer = toy_codec(tokenizer=sentencepiece()).tokenizer
+    spaced, close = (tokenizer.encode(f"<end>{gap}s" + tokenizer.as_text("<s>"), 99) for gap in ("\n ", ""))
+    assert spaced == close
+
+
 @pytest.fixture
 def tokenised(monkeypatch):
     """Every text that reaches the library."""

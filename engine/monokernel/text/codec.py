@@ -12,9 +12,10 @@ from ..request import Request
 from .answer import Answer, AnswerText
 from .chat import ChatFormat, too_long
 from .dialect import HARMONY_TOKENS, Dialect
+from .parsers.forms import MISTRAL_THINK, QWEN, THINK
 from .parsers.harmony import FINISHERS, MARKS, ChannelParser
 from .parsers.parser import Tools
-from .parsers.tags import ARGS, CALL_ID, END_THINK, MISTRAL_CALL, THINK, Admits, Content, TagParser, Thinking, admit_all
+from .parsers.tags import Admits, Content, TagParser, Thinking, admit_all
 from .template import read_templates
 from .tokenizer import Tokenizer, well_formed
 from .tools import offered
@@ -29,10 +30,11 @@ FILES = (
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "chat_template.json",
     "additional_chat_templates/*.jinja",
 )
 # These give an answer its structure, so they stay in the text even where a tokenizer calls them special.
-_SHOWN = ("<think>", "</think>", "<tool_call>", "</tool_call>")
+_SHOWN = (*THINK, *MISTRAL_THINK, *QWEN.markers)
 
 
 class _Infill(NamedTuple):
@@ -72,15 +74,13 @@ class Codec:
         self.named_tokens = _named_tokens(older) | _named_tokens(config)
         self._chat = ChatFormat(read_templates(folder, config, chat_template), tokenizer, self.named_tokens)
         self.dialect, self.template_variables = self._chat.dialect, self._chat.variables
-        self._hidden = frozenset(tokenizer.special.values())
-        if self.dialect.call_tag == MISTRAL_CALL:
-            self._hidden -= self._ids([MISTRAL_CALL, CALL_ID, ARGS])
-        self._markers = self._hidden
+        self._hidden = frozenset(tokenizer.special.values()) - self._ids(self.dialect.form.markers)
+        self._markers, self._think_tags = self._hidden, self.dialect.think_tags or THINK
         self._compiler: Compiler | None = None
         self._compiler_lock = Lock()
         usable = (infill for infill in _INFILLS if len(self._ids(infill.markers)) == len(infill.markers))
         self._infill = next(usable, None)
-        self.eos = self._ids([self.named_tokens.get("eos_token", "")])
+        self.eos = self._ids([self.named_tokens.get("eos_token", ""), *self.dialect.handovers])
         if self.dialect.channels:
             if missing := [token for token in HARMONY_TOKENS if tokenizer.token_id(token) is None]:
                 raise ModelError(f"{folder}: tokenizer.json lacks {missing[0]}, which the chat template uses")
@@ -144,7 +144,7 @@ class Codec:
         """What makes a matcher for each answer to `request`."""
         dialect = self._chat.dialect_for(request) if request.is_chat else Dialect()
         thinking = self._thinking(request, prompt)
-        if thinking == "maybe" and self._ending(prompt).endswith(END_THINK.encode()):
+        if thinking == "maybe" and self._ending(prompt).endswith(self._think_tags.end.encode()):
             thinking = "never"
         tools = offered(request, untaught=self._chat.prompts_for_tools(request))
         end = min(self._ids([self.named_tokens.get("eos_token", "")]) & eos or eos)
@@ -179,7 +179,8 @@ class Codec:
             _schemas(request),
             one_call=self._one_call(request),
             xml=dialect.calls == "xml",
-            tag=dialect.call_tag,
+            form=dialect.form,
+            think_tags=self._think_tags,
             content=content,
             admits=admits,
         )
@@ -190,14 +191,15 @@ class Codec:
 
     def _thinking(self, request: Request, prompt: Sequence[int]) -> Thinking:
         if begun := self._chat.continued(request):
-            return "begun" if begun.lstrip().startswith(THINK) and END_THINK not in begun else "never"
+            begin, end = self._think_tags
+            return "begun" if begun.lstrip().startswith(begin) and end not in begun else "never"
         return self.thinking(prompt) if request.is_chat else "never"
 
     def thinking(self, prompt: Sequence[int]) -> Thinking:
         """Some templates open the reasoning themselves, so that the model writes only its closing tag."""
         if not self.dialect.think_tags:
             return "never"
-        return "begun" if self._ending(prompt).endswith(THINK.encode()) else "maybe"
+        return "begun" if self._ending(prompt).endswith(self._think_tags.begin.encode()) else "maybe"
 
     def _ending(self, prompt: Sequence[int]) -> bytes:
         return b"".join(map(self.tokenizer.token_bytes, prompt[-16:])).rstrip()

@@ -20,6 +20,7 @@ Render = Callable[[list[Json], list[Json] | None], str]
 _WORD = re.compile(r"Probe\d+\.")  # Each of a trial's texts is one, and must show in the prompt.
 _NUMBERS = count(1)
 _SHORT_ID = re.compile(r"[a-zA-Z0-9]{9}")
+_RESULT = "result"
 _SILENCE = {"role": "user", "content": ""}
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key"}}, "required": []}
 _TOOLS = [{"type": "function", "function": {"name": "look", "description": "Looks", "parameters": _PARAMETERS}}]
@@ -65,6 +66,21 @@ def _wrap_arguments(messages: list[Json]) -> Iterator[Json]:
     return (_with_calls(message, wrap) for message in messages)
 
 
+def _arguments_as_json(messages: list[Json]) -> Iterator[Json]:
+    def encode(call: Json) -> Json:
+        arguments = call["function"]["arguments"]
+        text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+        return {**call, "function": {**call["function"], "arguments": text}}
+
+    return (_with_calls(message, encode) for message in messages)
+
+
+def _json_and_null_content(messages: list[Json]) -> Iterator[Json]:
+    """DeepSeek V3's first template tells a call by its null content."""
+    turns = _arguments_as_json(list(_text_apart_from_calls(messages)))
+    return ({**turn, "content": None} if "tool_calls" in turn else turn for turn in turns)
+
+
 def _one_call_a_turn(messages: list[Json]) -> Iterator[Json]:
     for message in messages:
         calls = message.get("tool_calls", ())
@@ -105,6 +121,11 @@ def _instructions_as_user(messages: list[Json]) -> Iterator[Json]:
     return ({**each, "role": "user"} if _instructs(each) else each for each in messages)
 
 
+def _drop_silences(messages: list[Json]) -> Iterator[Json]:
+    """An answer that was cut off in its reasoning says nothing."""
+    return (each for each in messages if each["role"] != "assistant" or each.get("content") or "tool_calls" in each)
+
+
 def _join_repeated_roles(messages: list[Json]) -> Iterator[Json]:
     for (role, calls), run in groupby(messages, lambda each: (each["role"], "tool_calls" in each)):
         turns = list(run)
@@ -137,7 +158,7 @@ def _called(*ids: str, arguments: Any = None, **more: str) -> list[Json]:
     """A turn with calls, and their results."""
     function = {"name": "look", "arguments": arguments or {"key": "value"}}
     calls = [{"id": each, "type": "function", "function": function} for each in ids]
-    results = [{"role": "tool", "tool_call_id": each, "content": "result"} for each in ids]
+    results = [{"role": "tool", "tool_call_id": each, "content": _RESULT} for each in ids]
     return [{"role": "assistant", "tool_calls": calls, **more}, *results]
 
 
@@ -145,17 +166,23 @@ def _called(*ids: str, arguments: Any = None, **more: str) -> list[Json]:
 class _Repair:
     make: Callable[[list[Json]], Iterator[Json]]
     trial: list[Json]
+    in_order: bool = False  # The texts must show before the call's result.
 
 
+_PLAIN_CALL = _said("user") + _called("a1b2c3d4e", arguments={"key": "Probe0."})
+# At most one of these is made, after all other repairs, which take calls in their usual form.
+_CALL_FORMS = (_Repair(_arguments_as_json, _PLAIN_CALL), _Repair(_json_and_null_content, _PLAIN_CALL))
 _REPAIRS = (
     _Repair(_shorten_ids, _said("user") + _called("call_1")),
     _Repair(_wrap_arguments, _said("user") + _called("call_1", arguments='{"key": "Probe0.')),
-    _Repair(_text_apart_from_calls, _said("user") + _called("call_1", content="Probe0.")),
+    _Repair(_wrap_arguments, _said("user") + _called("call_1", arguments=["Probe0."])),
+    _Repair(_text_apart_from_calls, _said("user") + _called("call_1", content="Probe0."), in_order=True),
     _Repair(_one_call_a_turn, _said("user") + _called("call_1", "call_2")),
     _Repair(_instructions_as_user, _said("system", "user")),
     _Repair(_instructions_as_user, _said("system", "user") + _called("call_1")),
     _Repair(_join_opening_instructions, _said("system", "system", "user")),
     _Repair(_late_instructions_as_user, _said("system", "user", "assistant", "system", "user")),
+    _Repair(_drop_silences, [*_said("user"), {"role": "assistant", "content": ""}, *_said("user")]),
     _Repair(_join_repeated_roles, _said("user", "user", "assistant", "assistant", "user")),
     _Repair(_user_before_calls, _said("user", "assistant") + _called("call_1") + _said("assistant", "user")),
     _Repair(_user_into_result, _said("user") + _called("call_1") + _said("user")),
@@ -168,19 +195,26 @@ class Fitter:
     def __init__(self, render: Render, *, tools: bool) -> None:
         """`render` is the template's. `tools` says whether it has a place for calls."""
 
-        def passes(trial: list[Json], repairs: list[_Repair]) -> bool:
+        def passes(test: _Repair, repairs: list[_Repair]) -> bool:
+            trial = json.dumps(test.trial)
             try:
-                text = render(_repaired(trial, repairs), _TOOLS if "tool_calls" in json.dumps(trial) else None)
+                text = render(_repaired(test.trial, repairs), _TOOLS if "tool_calls" in trial else None)
             except RequestError:
                 return False
-            return set(_WORD.findall(text)) >= set(_WORD.findall(json.dumps(trial)))
+            if test.in_order and _RESULT in text:
+                text = text.rpartition(_RESULT)[0]
+            return set(_WORD.findall(text)) >= set(_WORD.findall(trial))
 
-        self._repairs: list[_Repair] = []
+        last: list[_Repair] = []
+        if tools and not passes(_CALL_FORMS[0], []):
+            last = [form for form in _CALL_FORMS if passes(form, [form])][:1]
+        kept: list[_Repair] = []
         for index, repair in enumerate(_REPAIRS):
             applies = tools or "tool_calls" not in json.dumps(repair.trial)
-            if applies and not passes(repair.trial, self._repairs):
+            if applies and not passes(repair, [*kept, *last]):
                 # A repair may need the later ones, and is kept only if the template then passes.
-                self._repairs += [repair] if passes(repair.trial, [*self._repairs, *_REPAIRS[index:]]) else []
+                kept += [repair] if passes(repair, [*kept, *_REPAIRS[index:], *last]) else []
+        self._repairs = kept + last
 
     def fit(self, messages: list[Json]) -> list[Json]:
         return _repaired(messages, self._repairs)

@@ -101,6 +101,8 @@ def read_templates(folder: Path, config: Config, override: Path | None = None) -
     }
     if found := {name: ChatTemplate(read_text(path), str(path)) for name, path in paths.items() if path.exists()}:
         return found
+    if not config.get("chat_template"):  # Some models with images keep it only for their processor.
+        config = Config.read(folder / "chat_template.json", optional=True)
     entries = config.get("chat_template") or []
     if isinstance(entries, str):
         entries = [{"name": "default", "template": entries}]

@@ -51,6 +51,7 @@ class Tokenizer:
         added = self._inner.get_added_tokens_decoder()
         self.special: dict[str, int] = {token.content: id_ for id_, token in added.items() if token.special}
         self._special_pattern = _any_of(self.special)
+        self._stripping = {token.content for token in added.values() if token.rstrip}  # They take the space after them.
         spellings = "\n".join(token.content for token in added.values())
         # The library cuts text at these tokens before anything else, so text may be cut before one at no cost.
         self._boundary = _any_of(
@@ -138,8 +139,11 @@ class Tokenizer:
 
     def _encode_marked(self, text: str) -> list[int]:
         first, *rest = self._special_pattern.split(text)
+        texts = [
+            run.lstrip() if name in self._stripping else run for name, run in zip(rest[::2], rest[1::2], strict=True)
+        ]
         # The mark is a token to `_literal`. It stands in for each real special token, so spacing rules still apply.
-        runs = [first.replace(self._mark, ""), *(self._mark + run.replace(self._mark, "") for run in rest[1::2])]
+        runs = [first.replace(self._mark, ""), *(self._mark + run.replace(self._mark, "") for run in texts)]
         ids, *later = _run(self._literal, runs)
         for special, run in zip(rest[::2], later, strict=True):
             ids += [self.special[special], *run[1:]]

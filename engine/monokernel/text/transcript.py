@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Sequence
 
 from .answer import Answer
+from .parsers.forms import THINK
 from .parsers.harmony import END, MARKS, START, ChannelParser
-from .parsers.tags import END_THINK, THINK
 from .tokenizer import Tokenizer
 from .tools import tagged
 
-_DEFUSED = f"{END_THINK[:-1]}\u2060>"  # With a word joiner, so that reasoning about the tag does not end at it.
+_DEFUSED = f"{THINK.end[:-1]}\u2060>"  # With a word joiner, so that reasoning about the tag does not end at it.
 
 
 class Transcript(Answer):
@@ -51,11 +51,11 @@ class Transcript(Answer):
     def _think(self, text: str) -> str:
         if self._answering or not text:
             return ""
-        before, self._thought = self._thought, (self._thought + text)[1 - len(END_THINK) :]
-        return ("" if before else THINK) + (before + text).replace(END_THINK, _DEFUSED)[len(before) :]
+        before, self._thought = self._thought, (self._thought + text)[1 - len(THINK.end) :]
+        return ("" if before else THINK.begin) + (before + text).replace(THINK.end, _DEFUSED)[len(before) :]
 
     def _answer(self, text: str) -> str:
         if self._answering or not text:
             return text
         self._answering = True
-        return f"{END_THINK}\n\n{text}" if self._thought else text
+        return f"{THINK.end}\n\n{text}" if self._thought else text

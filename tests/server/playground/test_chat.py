@@ -186,12 +186,18 @@ def test_the_copied_code_repeats_the_request(scripted):
     assert repeats == [original, original]
 
 
-@pytest.mark.parametrize("opened_by", ["model", "template"])
-def test_reasoning_folds_away_and_is_not_sent_back(scripted, opened_by):
+@pytest.mark.parametrize(
+    ("template", "opening", "closing"),
+    [
+        (TEMPLATE, b"<think>", b"</think>"),
+        (TEMPLATE + "<think>\n", b"", b"</think>"),
+        (TEMPLATE.replace("<think></think>", "<channel|>"), b"<|channel>thought\n", b"<channel|>"),
+    ],
+    ids=["opened by the model", "opened by the template", "in Gemma's tags"],
+)
+def test_reasoning_folds_away_and_is_not_sent_back(scripted, template, opening, closing):
     go_on = Event()
-    opening = b"<think>" if opened_by == "model" else b""
-    template = TEMPLATE + ("<think>\n" if opened_by == "template" else "")
-    tab, backend = scripted([*opening, *b"Let me see", go_on, *b"</think>\n\nFour.", EOS], template=template)
+    tab, backend = scripted([*opening, *b"Let me see", go_on, *closing, *b"\n\nFour.", EOS], template=template)
     tab.send("2+2?")
     expect(tab.page.get_by_text("Let me see")).to_be_visible()
     go_on.set()

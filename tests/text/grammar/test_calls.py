@@ -12,19 +12,32 @@ from monokernel.request import ToolCall
 from monokernel.runtime.internals import stream_samples
 from tests.support.formats import final, tokens
 from tests.support.scripted import scripted_engine
-from tests.support.templates import CHATML
+from tests.support.templates import CALLS, CHATML
 from tests.text.dialects import CALL, KITE, LOOSE, NATIVE, SCHEMAS, STRICT, TAGGED, WRONG, closed, engine_for, generate
 from tests.text.grammar.babble import Babbler
 
 EXITS = [b"</think>", b"</parameter>", b"</function>", b"<tool_call>", b"[TOOL_CALLS]"]
-OPENINGS = {"llama": b"{", "harmony": tokens("<|channel|>commentary to"), "mistral": EXITS[-1], "args": EXITS[-1]}
+OWN_EXITS = {
+    "think": [b"[/THINK]", b"[TOOL_CALLS]"],
+    "glm": [b"</think>", b"</arg_value>", b"</tool_call>"],
+    "gemma": [b"<channel|>", b'<|"|>', b"<tool_call|>"],
+}
+OPENINGS = {
+    "llama": b"{",
+    "harmony": tokens("<|channel|>commentary to"),
+    **dict.fromkeys(["mistral", "args", "think"], b"[TOOL_CALLS]"),
+    "glm": b"</think>So <tool_call>",
+    "gemma": b"So <|tool_call>",
+    "phi": b"So <|tool_call|>",
+    **dict.fromkeys(["deepseek", "fenced"], CALLS.encode()),
+}
 
 
 @pytest.mark.parametrize("dialect", NATIVE)
 @pytest.mark.parametrize("choice", ["required", {"name": "sort"}, "auto"])
 def test_whatever_the_model_says_each_call_fits_its_strict_tool(dialect, choice):
     opening = OPENINGS.get(dialect, b"So <tool_call>")
-    with engine_for(dialect, Babbler(opening if choice == "auto" else (), EXITS)) as engine:
+    with engine_for(dialect, Babbler(opening if choice == "auto" else (), OWN_EXITS.get(dialect, EXITS))) as engine:
         request = Request("Hi", tools=STRICT, tool_choice=choice, max_tokens=1000, seed=0)
         results = [list(stream)[-1].result for stream in stream_samples(engine, request, 6)]
     results = [result for result in results if result.finish_reason == "stop"]
@@ -58,7 +71,7 @@ def test_a_call_as_the_model_was_taught_it_is_never_refused(dialect, options):
 @pytest.mark.parametrize("dialect", NATIVE)
 def test_prose_is_allowed_unless_a_call_is_required_or_the_content_has_a_schema(dialect):
     def say(text):
-        return final(text) if dialect == "harmony" else text
+        return {"harmony": final(text), "glm": f"</think>{text}"}.get(dialect, text)
 
     assert generate(dialect, say("No need."), tools=STRICT).content == "No need."
     text = '{"name": "<tool_call>[TOOL_CALLS]"}'

@@ -19,6 +19,7 @@ from ...bench.race.results import Race
 from ...bench.race.timeline import bandwidth_limit
 from ...bench.race.track import Track
 from ...runtime.info import Info
+from ...runtime.internals import loaded_model
 from ..api.core.encoding import to_json
 from ..api.core.errors import UnavailableError
 from . import chat, profiling, racing, solving
@@ -115,7 +116,7 @@ async def _estimating() -> ModuleType:
 
 
 def _describe(engine: Engine) -> Event:
-    info = engine.info
+    info, codec = engine.info, loaded_model(engine).codec
     return {
         "model": info.model,
         "backend": info.backend,
@@ -130,7 +131,7 @@ def _describe(engine: Engine) -> Event:
         "max_batch": info.max_batch,
         "defaults": asdict(info.defaults),
         "bandwidth_limit": bandwidth_limit(engine),
-        "can_think": "enable_thinking" in (engine.chat_template or ""),
+        "can_think": bool(codec and "enable_thinking" in codec.template_variables),
     }
 
 

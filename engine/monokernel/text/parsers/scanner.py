@@ -48,6 +48,11 @@ class Scanner:
     def space(self) -> Step[str]:
         return self.run(_SPACE)
 
+    def take_after_space(self, *literals: str) -> Step[str]:
+        """The whitespace is consumed in any case."""
+        yield from self.space()
+        return (yield from self.take(*literals))
+
     def run(self, characters: re.Pattern[str]) -> Step[str]:
         """Consume and return the longest run of a class of characters."""
         parts: list[str] = []
@@ -85,6 +90,12 @@ class Scanner:
                 return ""
             yield
 
+    def up_to(self, marker: str) -> Step[str]:
+        """Consume and return all before the marker, or the end."""
+        parts: list[str] = []
+        gap = yield from self.until((marker,), parts.append)
+        return "".join(parts) + gap
+
     def rest(self, emit: Callable[[str], None]) -> Step[None]:
         while (yield from self.peek()):
             emit(self._advance(len(self._text) - self._at))
@@ -96,7 +107,7 @@ class Scanner:
         while mark := (yield from self.take("{", "}", '"')):
             parts.append(mark)
             if mark == '"':
-                parts.append((yield from self._string()))
+                parts.append((yield from self.string()))
             else:
                 depth += 1 if mark == "{" else -1
                 if depth == 0:
@@ -104,7 +115,7 @@ class Scanner:
             parts.append((yield from self.run(_BETWEEN_STRINGS)))
         return "".join(parts)
 
-    def _string(self) -> Step[str]:
+    def string(self) -> Step[str]:
         """The rest of a JSON string, with its closing quote."""
         parts: list[str] = []
         while True:

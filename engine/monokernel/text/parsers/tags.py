@@ -1,18 +1,15 @@
-"""Parses answers that mark reasoning and calls with tags in their text, as Qwen's, Llama's and Mistral's do."""
+"""Parses answers that mark reasoning and calls with tags in their text, as all but gpt-oss's do."""
 
 import re
 from collections.abc import Callable
 from typing import Literal
 
 from ...request import ToolCall
+from .forms import ARGS, CALL, CALL_ID, MISTRAL_CALL, PYTHON_TAG, QWEN, THINK, CallForm, ThinkTags
 from .json_calls import checked_call, json_call, python_calls
 from .parser import Parser, Tools
 from .scanner import Step
 from .xml_calls import END_CALL, FUNCTION, read_function
-
-THINK, END_THINK = "<think>", "</think>"
-CALL, PYTHON_TAG = "<tool_call>", "<|python_tag|>"
-MISTRAL_CALL, CALL_ID, ARGS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
 
 _FENCE = "```"
 # What may open a call, and what then closes it. The model's own tag counts anywhere.
@@ -44,16 +41,20 @@ class TagParser(Parser):
         *,
         one_call: bool = False,
         xml: bool = False,
-        tag: str = CALL,
+        form: CallForm = QWEN,
+        think_tags: ThinkTags = THINK,
         content: Content = "free",
         admits: Admits = admit_all,
     ) -> None:
         """With `xml`, a call may also be a function element, before which Qwen3-Coder often leaves out its tag.
 
-        `tag` is the model's own. A call in any other form escapes a grammar, so `admits` has the last word on it.
+        `form` is the model's own. A call in any other escapes a grammar, so `admits` has the last word on it.
         """
         super().__init__(tools or {}, one_call)
-        self._thinking, self._xml, self._tag, self._content, self._admits = thinking, xml, tag, content, admits
+        self._thinking, self._think_tags, self._content, self._admits = thinking, think_tags, content, admits
+        self._xml, self._form, self._tag = xml, form, form.tag
+        self._own = dict.fromkeys(filter(None, [form.tag, form.again]), form.end)  # With their closers.
+        self._drafted = form if form.end else QWEN  # Only a call with an end can be told from the reasoning around it.
 
     def _answer(self) -> Step[None]:
         gap = "" if self._thinking == "never" else (yield from self._thought())
@@ -65,16 +66,16 @@ class TagParser(Parser):
 
     def _thought(self) -> Step[str]:
         """Return the whitespace consumed, if no reasoning followed it."""
-        scanner = self._scanner
+        scanner, (begin, end) = self._scanner, self._think_tags
         gap = yield from scanner.space()
-        if not (yield from scanner.take(THINK)) and self._thinking != "begun":
+        if not (yield from scanner.take(begin)) and self._thinking != "begun":
             return gap
         yield from scanner.space()
-        ends = (END_THINK, CALL) if self._tools else (END_THINK,)
+        ends = (end, self._drafted.tag) if self._tools else (end,)
         while True:
             gap = yield from scanner.until(ends, self._think)
             drafts = yield from self._drafts()
-            if (yield from scanner.take(END_THINK)):
+            if (yield from scanner.take(end)):
                 self._think((gap + drafts).rstrip())
                 break
             if not (yield from scanner.peek()):
@@ -87,17 +88,17 @@ class TagParser(Parser):
 
     def _drafts(self) -> Step[str]:
         """Consume a run of tagged calls within the reasoning, which are drafts unless the answer ends with them."""
-        scanner, pieces = self._scanner, []
-        while tag := (yield from scanner.take(CALL)):
+        scanner, form, pieces = self._scanner, self._drafted, []
+        while tag := (yield from scanner.take(form.tag)):
             pieces.append(tag)
-            pieces.append((yield from scanner.until((END_CALL, END_THINK), pieces.append)))
-            pieces.append((yield from scanner.take(END_CALL)))
+            pieces.append((yield from scanner.until((form.end, self._think_tags.end), pieces.append)))
+            pieces.append((yield from scanner.take(form.end)))
             pieces.append((yield from scanner.space()))
         return "".join(pieces)
 
     def _take_as_calls(self, drafts: str) -> bool:
         """A model that ends its answer here has only forgotten to close its reasoning."""
-        pieces = TagParser("never", self._tools, xml=self._xml).read(drafts, last=True)
+        pieces = TagParser("never", self._tools, xml=self._xml, form=self._drafted).read(drafts, last=True)
         calls = [ToolCall(piece.name, piece.text) for piece in pieces if piece.kind == "call"]
         if self.cut_short or len(calls) < len(pieces) or not all(map(self._is_offered, calls)):
             return False
@@ -107,8 +108,8 @@ class TagParser(Parser):
 
     def _prose_and_calls(self, gap: str) -> Step[None]:
         """`gap` is whitespace that is kept only if prose follows it."""
-        scanner, own = self._scanner, tuple(dict.fromkeys([CALL, self._tag or CALL]))
-        openers = tuple(_CLOSERS) if self._content == "free" else (self._tag,)
+        scanner, own = self._scanner, tuple(dict.fromkeys([CALL, *self._own]))
+        openers = (*self._own, *_CLOSERS) if self._content == "free" else tuple(self._own) or ("",)
         fenced = False
         while True:
             calls = self.calls
@@ -123,7 +124,7 @@ class TagParser(Parser):
                 fenced ^= prose.count(_FENCE) % 2 == 1
                 markers = (*own, *[FUNCTION] * self._xml, _FENCE, *(() if fenced else (f"\n{tag}" for tag in _TAGS)))
                 gap = (yield from scanner.until(markers, self._say)) + (yield from scanner.space())
-                openers = own if fenced else tuple(_TAGS)
+                openers = own if fenced else (*own, *_TAGS)
             if not (yield from scanner.peek()):
                 return
 
@@ -134,7 +135,7 @@ class TagParser(Parser):
         if opened is None:
             return prose
         opener, closers = opened
-        while True:
+        while closers is not None:
             yield from scanner.space()
             if closers and (yield from scanner.take(closers[-1])):
                 closers.pop()
@@ -152,8 +153,11 @@ class TagParser(Parser):
             yield from scanner.space()
         return ""
 
-    def _first_call(self, openers: tuple[str, ...]) -> Step[tuple[str, list[str]] | None]:
-        """Read up to the end of a call, and return its opener and what is yet to close; or show that there is none."""
+    def _first_call(self, openers: tuple[str, ...]) -> Step[tuple[str, list[str] | None] | None]:
+        """Read up to the end of a call, or show that there is none.
+
+        Return its opener, and what is yet to close: None where no further object can follow under that opener.
+        """
         scanner = self._scanner
         yield from scanner.space()
         opener = yield from scanner.take(*openers)
@@ -163,7 +167,9 @@ class TagParser(Parser):
                 return None
         else:
             yield from scanner.space()
-        closers = list(filter(None, [_CLOSERS[opener]]))
+        closers = list(filter(None, [(_CLOSERS | self._own)[opener]]))
+        if self._form.read and opener in self._own and (yield from scanner.peek()) not in ("{", "["):
+            return (opener, None) if self._take((yield from self._form.read(scanner, self._tools)), opener) else None
         if self._xml and (yield from scanner.take(FUNCTION)):
             call = yield from read_function(scanner, self._tools, any_name=opener == CALL)
             found, closers = self._take(call, opener), closers if opener else [END_CALL]
@@ -186,7 +192,8 @@ class TagParser(Parser):
         yield from scanner.space()
         if (yield from scanner.peek()) != "{":
             return False
-        return self._take(json_call((yield from scanner.braces()), tagged=opener in (CALL, MISTRAL_CALL)), opener)
+        tagged = opener in (CALL, MISTRAL_CALL, *self._own)
+        return self._take(json_call((yield from scanner.braces()), tagged=tagged), opener)
 
     def _named_object(self) -> Step[bool]:
         """Mistral's newer form: NAME[ARGS]{...}, perhaps with an id of its own making."""

@@ -17,7 +17,7 @@ PARAMETER, END_PARAMETER, END_FUNCTION = "<parameter=", "</parameter>", "</funct
 _NEXT = (PARAMETER, END_FUNCTION, END_CALL)
 # The model sometimes forgets to close a value.
 _UNCLOSED_PARAMETER, _UNCLOSED_FUNCTION = f"\n{PARAMETER}", f"\n{END_FUNCTION}"
-_VALUE_ENDS = (END_PARAMETER, _UNCLOSED_PARAMETER, _UNCLOSED_FUNCTION)
+VALUE_ENDS = (END_PARAMETER, _UNCLOSED_PARAMETER, _UNCLOSED_FUNCTION)
 _NAME = re.compile(r"[^<>\n]*")
 
 
@@ -43,8 +43,7 @@ def _name(scanner: Scanner) -> Step[str]:
 
 def _next_key(scanner: Scanner) -> Step[str | None]:
     """The next parameter's name; nothing at the function's end; None if neither comes next."""
-    yield from scanner.space()
-    tag = yield from scanner.take(*_NEXT)
+    tag = yield from scanner.take_after_space(*_NEXT)
     if tag == PARAMETER:
         return (yield from _name(scanner)) or None
     return "" if tag else None
@@ -54,7 +53,7 @@ def _value(scanner: Scanner, awaited: Container[str]) -> Step[tuple[str, str | N
     """A value without the line break at each end, and what follows it, as `_next_key` tells it."""
     pieces: list[str] = []
     while True:
-        pieces.append((yield from scanner.until(_VALUE_ENDS, pieces.append)))
+        pieces.append((yield from scanner.until(VALUE_ENDS, pieces.append)))
         key, text = yield from scanner.recorded(_value_end(scanner, awaited))
         if key is not None or not text:
             value = "".join(pieces) + ("\n" if text.startswith("\n") else "")
@@ -63,11 +62,10 @@ def _value(scanner: Scanner, awaited: Container[str]) -> Step[tuple[str, str | N
 
 
 def _value_end(scanner: Scanner, awaited: Container[str]) -> Step[str | None]:
-    tag = yield from scanner.take(*_VALUE_ENDS)
+    tag = yield from scanner.take(*VALUE_ENDS)
     if tag == END_PARAMETER:
         return (yield from _next_key(scanner))
     if tag == _UNCLOSED_PARAMETER:
         key = yield from _name(scanner)
         return key if key and key in awaited else None
-    yield from scanner.space()
-    return "" if (yield from scanner.take(END_CALL)) else None
+    return "" if (yield from scanner.take_after_space(END_CALL)) else None

@@ -166,6 +166,16 @@ def load_weights(folder):
     return open_checkpoint(Source(Path(folder)))
 
 
+def all_tensors(weights, dtype=torch.float32, device="cpu"):
+    layers, place = weights.spec.layers, (torch.device(device), dtype)
+    experts = [(index, each) for index, layer in enumerate(layers) if layer.experts for each in range(layer.ffn.count)]
+    return [
+        [read(*place) for read in (weights.embedding, weights.final_norm, weights.head)],
+        [vars(weights.layer(index, *place)) for index in range(len(layers))],
+        [weights.expert(*expert, *place) for expert in experts],
+    ]
+
+
 def edit_json(path, *, remove=(), **changes):
     values = json.loads(path.read_text()) | changes
     path.write_text(json.dumps({key: value for key, value in values.items() if key not in remove}))

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
@@ -18,7 +19,7 @@ class FakeHub(ThreadingHTTPServer):
         self.after_listing = lambda: None
         self.lists_sizes = True
         self.forbidden = set()  # File names.
-        self.downloads = []
+        self.downloads = []  # Of whole files.
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -43,9 +44,12 @@ class _Handler(BaseHTTPRequestHandler):
             self._send(403, b"{}", {"X-Error-Code": "GatedRepo"})
         else:
             data = (folder / file).read_bytes()
+            headers = {"X-Repo-Commit": commit, "ETag": hashlib.sha256(data).hexdigest()}
+            if start := re.fullmatch(r"bytes=0-(\d+)", self.headers.get("Range", "")):
+                return self._send(206, data[: int(start[1]) + 1], headers)
             if self.command == "GET":
                 hub.downloads.append(file)
-            self._send(200, data, {"X-Repo-Commit": commit, "ETag": hashlib.sha256(data).hexdigest()})
+            self._send(200, data, headers)
 
     do_HEAD = do_GET
 

@@ -118,7 +118,7 @@ def test_a_failed_download_is_named_and_resumed(hub, tiny_model):
 
 def test_a_release_in_another_format_is_explained(hub):
     (hub.models[NAME] / "config.json").unlink()
-    with pytest.raises(ModelError, match="not GGUF"):
+    with pytest.raises(ModelError, match="no GGUF file"):
         Engine.load(NAME)
 
 

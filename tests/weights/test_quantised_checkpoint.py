@@ -15,7 +15,7 @@ from tests.kernel.emulator import EmulatorRuntime
 from tests.kernel.rig import TOLERANCE, Rig, random_tokens
 from tests.support.checkpoints import edit_json, load_weights, reference_logits, save_checkpoint
 from tests.support.families import save_case
-from tests.weights.writers import AWQ, BLOCKS, E4M3, GPTQ, W4, WRITERS, compressed, publish
+from tests.weights.writers import AWQ, BLOCKS, E4M3, FP4, GPTQ, W4, WRITERS, compressed, publish
 
 CPU = torch.device("cpu")
 UP = "model.layers.1.mlp.up_proj"
@@ -90,34 +90,28 @@ def test_asking_for_a_checkpoints_own_format_quantises_only_the_head(base, tmp_p
         ({"load_in_4bit": True}, "bitsandbytes"),
         ({"quant_method": ["awq"]}, "quant_method"),
         ("awq", "quantization_config"),
-        (AWQ | {"group_size": 32}, "group size 32"),
         (AWQ | {"group_size": 0}, "group size 0"),
         (AWQ | {"version": "gemv"}, "gemv"),
         (AWQ | {"backend": "llm-awq"}, "llm-awq"),
         (AWQ | {"zero_point": False}, "without zero points"),
         (AWQ | {"w_bit": 3}, "3-bit AWQ"),
-        (AWQ | {"modules_to_not_convert": ["visual", "k_proj"]}, r"mixed layers.*self_attn\.k_proj"),
         (AWQ | {"modules_to_not_convert": "k_proj"}, "a list of module names"),
         (GPTQ | {"bits": 8}, "8-bit GPTQ"),
         (GPTQ | {"desc_act": True}, "act-order"),
         (GPTQ | {"checkpoint_format": "marlin"}, "marlin"),
         (GPTQ | {"pack_dtype": "int16"}, "int16"),
-        (GPTQ | {"lm_head": True}, "LM head"),
-        (GPTQ | {"dynamic": {"-:.*down_proj": {}}}, "mixed layers"),
-        (GPTQ | {"modules_in_block_to_quantize": [["self_attn.q_proj"]]}, "mixed layers"),
+        (GPTQ | {"dynamic": {"+:.*down_proj": {"bits": 8}}}, "several formats"),
         (BLOCKS | {"fmt": "e5m2"}, "e5m2"),
-        (BLOCKS | {"weight_block_size": [1, 32]}, "1x32"),
         (BLOCKS | {"weight_block_size": 128}, "two whole numbers"),
-        (BLOCKS | {"ignored_layers": ["model.layers.1"]}, r"mixed layers.*layers\.1"),
         (compressed("int-quantized", num_bits=8), "int-quantized"),
-        (compressed("nvfp4-pack-quantized"), "nvfp4"),
+        (compressed("mxfp4-pack-quantized"), "mxfp4"),
+        (compressed(**FP4 | {"group_size": 32}), "16 for NVFP4"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "NVFP4_AWQ"),
         (compressed(**W4 | {"num_bits": 8}), "int8 weights"),
         (compressed(**W4, actorder="group"), "act-order"),
         (compressed(**W4 | {"strategy": "tensor"}), "group or channel"),
         (compressed(**E4M3, strategy="token"), "token"),
         (compressed(**E4M3, strategy="tensor", symmetric=False), "FP8 with zero points"),
-        (compressed(**W4) | {"ignore": []}, "LM head"),
-        (compressed(**W4) | {"ignore": ["lm_head", "re:.*down_proj"]}, "mixed layers.*down_proj"),
         (compressed(**W4) | {"config_groups": {"a": {}, "b": {}}}, "2 config_groups"),
         (compressed(**W4) | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24"),
         (compressed(**W4) | {"transform_config": {"config_groups": {}}}, "rotated"),
@@ -145,7 +139,7 @@ def test_harmless_exceptions_are_let_through(base, tmp_path):
         ("fp8 blocks", "weight_scale_inv", lambda old: old.T, r"weight_scale_inv is F32 \[2, 3\].*\[3, 2\]"),
         ("fp8 blocks", "weight_scale_inv", lambda old: old * float("nan"), f"{UP} has a scale"),
         ("fp8 blocks", "weight_scale_inv", lambda old: old * 1e6, f"{UP} has a scale"),
-        ("fbgemm", "weight", lambda old: old.half(), "Mixed layers"),
+        ("fbgemm", "weight", lambda old: old.half(), f"{UP}.weight is unquantised"),
         ("fbgemm", "weight", lambda old: old.float().to(torch.float8_e5m2), "F8_E5M2"),
         ("fbgemm", "weight", lambda old: (old.float() * float("nan")).to(old.dtype), "weight that is not a number"),
         ("awq", "qweight", lambda old: old.T, "qweight is I32"),

@@ -18,7 +18,7 @@ from monokernel.weights.random import RandomWeights
 from tests.quantise.test_at_load import build, distance, logits
 from tests.support.checkpoints import MXFP4, edit_json, load_weights, save_checkpoint, store_as_mxfp4
 from tests.support.scripted import ROUTED_SPECS
-from tests.weights.writers import AWQ, BLOCKS, GPTQ, W4, WRITERS, compressed, publish
+from tests.weights.writers import BLOCKS, WRITERS, publish
 
 CPU = torch.device("cpu")
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -120,22 +120,10 @@ def test_a_missing_or_misshapen_expert_is_named(saved, tmp_path, layout, name, e
         Engine.load(edited(saved[layout], tmp_path, change), backend="pytorch")
 
 
-def test_a_quantised_router_is_refused(saved, tmp_path):
-    def change(tensors):
-        tensors[f"{MLP}.gate.qweight"] = tensors.pop(f"{MLP}.gate.weight").int()
-
-    with pytest.raises(ModelError, match="quantised router"):
-        load_weights(edited(saved["awq"], tmp_path, change))
-
-
 @pytest.mark.parametrize(
     ("layout", "settings", "named"),
     [
-        ("separate", AWQ | {"modules_to_not_convert": ["mlp.gate", "experts"]}, r"mixed layers.*experts\.0"),
-        ("separate", BLOCKS | {"ignored_layers": [f"{MLP}.experts.3.down_proj"]}, r"mixed layers.*experts\.3"),
         ("separate", BLOCKS | {"expert_dtype": "fp4"}, "fp4"),
-        ("separate", compressed(**W4) | {"ignore": ["lm_head", "re:.*self_attn.*"]}, "mixed layers.*self_attn"),
-        ("separate", GPTQ | {"modules_in_block_to_quantize": [["mlp.experts.0.up_proj"]]}, "mixed layers"),
         ("mxfp4", MXFP4 | {"modules_to_not_convert": ["model.layers.*.mlp.experts"]}, "mixed layers.*experts"),
     ],
 )

@@ -25,6 +25,7 @@ GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": False,
 BLOCKS = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 E4M3 = {"type": "float", "num_bits": 8}
 W4 = {"format": "pack-quantized", "type": "int", "num_bits": 4, "strategy": "group", "group_size": 64}
+FP4 = {"format": "nvfp4-pack-quantized", "type": "float", "num_bits": 4, "strategy": "tensor_group", "group_size": 16}
 
 
 def words(values, order=range(8)):
@@ -79,6 +80,20 @@ class Int4:
         return tensors, (codes - spread(zeros, shape, block)) * spread(scales, shape, block).float()
 
 
+@dataclass(frozen=True)
+class Nvfp4:
+    config: dict | None
+    names: tuple = ("weight", "weight_scale_2", "input_scale")
+
+    def write(self, shape):
+        codes, scales = torch.randint(16, shape), (torch.rand(shape[0], shape[1] // 16) * 400).to(torch.float8_e4m3fn)
+        whole = torch.tensor([2.0**14]) if "global" in self.names[1] else torch.tensor(2.0**-14)
+        parts = (codes[:, ::2] + 16 * codes[:, 1::2]).byte(), whole, torch.tensor(0.5)
+        values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])[codes % 8] * (1 - codes // 8 * 2)
+        meant = values * spread(scales.float(), shape, (1, 16)) / 2**14
+        return dict(zip(self.names, parts, strict=True)) | {"weight_scale": scales}, meant
+
+
 WRITERS = {
     "fp8 blocks": Fp8(BLOCKS, (128, 128), "weight_scale_inv"),
     "fp8 per tensor": Fp8({"quant_method": "fp8", "ignored_layers": ["lm_head"]}, (0, 0), scale_shape=()),
@@ -86,6 +101,7 @@ WRITERS = {
     "compressed per tensor": Fp8(compressed(**E4M3, strategy="tensor"), (0, 0), scale_shape=(1,)),
     "compressed per channel": Fp8(compressed(**E4M3, strategy="channel"), (1, 0)),
     "compressed blocks": Fp8(compressed(**E4M3, strategy="block", block_structure=[128, 64]), (128, 64)),
+    "modelopt fp8": Fp8({"quant_method": "modelopt", "quant_algo": "FP8"}, (0, 0), scale_shape=()),
     "awq": Int4(AWQ, "awq"),
     "gptq": Int4(GPTQ, "v1"),
     "gptq per row": Int4(GPTQ | {"group_size": -1, "desc_act": True}, "v1", 0),
@@ -93,14 +109,24 @@ WRITERS = {
     "compressed int4": Int4(compressed(**W4, symmetric=False), "packed", 64),
     "compressed int4 symmetric": Int4(compressed(**W4), "symmetric", 64),
 }
+# In layouts that the kernel has no format for.
+WIDENED = {
+    "awq 32": Int4(AWQ | {"group_size": 32}, "awq", 32),
+    "gptq 32": Int4(GPTQ | {"group_size": 32}, "v1", 32),
+    "compressed int4 32": Int4(compressed(**W4 | {"group_size": 32}, symmetric=False), "packed", 32),
+    "fp8 narrow blocks": Fp8(BLOCKS | {"weight_block_size": [32, 80]}, (32, 80), "weight_scale_inv"),
+    "modelopt nvfp4": Nvfp4({"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ["lm_head"]}),
+    "modelopt nvfp4 with no word in the config": Nvfp4(None),
+    "compressed nvfp4": Nvfp4(compressed(**FP4), ("weight_packed", "weight_global_scale", "input_global_scale")),
+}
 
 
-def publish(base, folder, writer):
+def publish(base, folder, writer, modules=r"layers.*_proj(_\w+)?\.weight$"):
     """Two copies of `base` with new projections: in the writer's layout, and as the plain weights that it means."""
     torch.manual_seed(0)
     plain = load_file(base / "model.safetensors")
     stored = dict(plain)
-    for name in [name for name in plain if re.search(r"_proj(_\w+)?\.weight$", name) and "layers" in name]:
+    for name in [name for name in plain if re.search(modules, name)]:
         tensors, meant = writer.write(tuple(stored.pop(name).shape))
         plain[name] = meant.to(plain[name].dtype)
         stored = {name.removesuffix("weight") + suffix: part.contiguous() for suffix, part in tensors.items()} | stored

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from ..errors import BackendError, DeviceLostError, RequestError
-from ..model.precision import format_name
+from ..model.precision import format_name, widening_note
 from ..model.spec import ModelSpec
 from ..options import BACKENDS, CPU_MODEL, DEFAULT_CONTEXT_CAP, GPU_MODEL, MOST_BATCH, Progress
 from ..weights.base import Weights
@@ -84,6 +84,7 @@ def build(
         notes.append(f"Here the {backend.name} backend runs without the learned drafter ({drafter.name}).")
     if backend.max_batch < (max_batch or 1):
         notes.append(f"Here the {backend.name} backend decodes {backend.max_batch} at a time, not {max_batch}.")
+    notes += filter(None, [widening_note(weights.spec)])
     if (format := format_name(weights.spec)) and backend.name != "monokernel":
         notes.append(f"This backend expands the {format} weights to {backend.dtype}, so they save no time or memory.")
     elif backend.dtype != weights.spec.dtype:

@@ -140,6 +140,8 @@ class Calculator:
             yield f"This case is one of them: {row.source}."
         if sizes.routed_layers and not self._knows_experts:
             yield "No model with experts is among them, so the wait for a router's choice is not counted."
+        if sizes.widening:
+            yield sizes.widening
         if subject.assumption:
             yield subject.assumption
 

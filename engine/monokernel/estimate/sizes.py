@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import cast
 
 from ..model import memory
-from ..model.precision import format_name, open_formats, quantised_spec
+from ..model.precision import open_formats, quantised_spec, weights_name, widening_note
 from ..model.spec import Format, ModelSpec, matrix_bytes
 from ..options import WEIGHT_FORMATS
 
@@ -41,6 +41,7 @@ class Sizes:
     attended: tuple[int, ...]  # Positions, for each layer that has a KV cache.
     held_bytes: int  # The weights and one KV cache, which several GPUs would share out.
     working_bytes: int
+    widening: str | None = None  # A note, where the weights don't stay as they are stored.
 
 
 def formats_of(model: ModelSpec | Outline) -> tuple[str, ...]:
@@ -59,7 +60,7 @@ def sizes_of(model: ModelSpec | Outline, weights: str | None, context: int) -> S
 
 def _of_spec(spec: ModelSpec, context: int) -> Sizes:
     return Sizes(
-        weights=format_name(spec) or ("float16" if spec.dtype == "float16" else "bfloat16"),
+        weights=weights_name(spec, "float16" if spec.dtype == "float16" else "bfloat16"),
         parameters=spec.parameters,
         active_parameters=spec.parameters_per_token,
         weight_bytes_per_token=spec.weight_bytes_per_token(),
@@ -69,6 +70,7 @@ def _of_spec(spec: ModelSpec, context: int) -> Sizes:
         attended=_attended(spec.windows, context),
         held_bytes=spec.weight_bytes + memory.cache_bytes(spec, context),
         working_bytes=memory.working_bytes(spec),
+        widening=widening_note(spec),
     )
 
 

@@ -64,7 +64,7 @@ class IdleLearner:
         try:
             while self._until_quiet():
                 with self._lock:
-                    lesson = replace(self._lesson, asked=list(self._questions), served_from=model.source.folder)
+                    lesson = replace(self._lesson, asked=list(self._questions), served_from=model.source.path)
                     self._new_questions = 0
                 if self._give(lesson) and self._until_quiet():
                     drafter = DrafterChoice(None, model.spec).load(model.source, open_checkpoint(model.source))

@@ -31,7 +31,7 @@ class Lesson:
     output: Path | None = None
     fresh: bool = False
     compact: bool = False
-    served_from: Path | None = None  # The model's folder, where this run is in the background of a server.
+    served_from: Path | None = None  # The model's folder or file, where this run is in the background of a server.
 
 
 class Outcome(NamedTuple):

@@ -1,7 +1,7 @@
 """Matches the lists in which a quantised model's config names the modules that it leaves out.
 
-This only spares a useless download, since the tensors themselves are checked after it. So a regular expression that
-could take long is taken not to match.
+This only tells the memory that it needs before a download, since the tensors themselves are checked after it.
+So a regular expression that could take long is taken not to match.
 """
 
 import re
@@ -14,7 +14,7 @@ _EXPERT = re.compile(r"experts\D{1,9}(\d{1,9})")
 
 
 def first_match(patterns: Sequence[str], modules: Sequence[str]) -> str | None:
-    """A pattern is part of a dotted name, with `*` for every number or none; or `re:` and a regular expression.
+    """A pattern is part of a dotted name, with `*` for every number, or the rest; or `re:` and a regular expression.
 
     In `modules`, expert 0 stands for whichever one a pattern names.
     """
@@ -25,7 +25,7 @@ def first_match(patterns: Sequence[str], modules: Sequence[str]) -> str | None:
 
 def _by_name(patterns: Iterable[str], modules: Sequence[str]) -> str | None:
     """In time that grows with the sum of their numbers, and not the product."""
-    wanted = {re.sub(r"(?<=experts\.)\d+", "0", pattern): pattern for pattern in patterns}
+    wanted = {re.sub(r"(?<=experts\.)\d+", "0", pattern).rstrip("*").rstrip("."): pattern for pattern in patterns}
     starred = any("*" in pattern for pattern in wanted)
     for module in modules if wanted else ():
         for name in {module, re.sub(r"[0-9]+", "*", module)} if starred else {module}:

@@ -1,8 +1,7 @@
 """quantization_config -> Scheme. What we can't run is refused here by name, before any weights are downloaded."""
 
-import reprlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from ..errors import ModelError
@@ -11,7 +10,14 @@ from .module_patterns import first_match
 from .spec import GROUP, MX_GROUP, Format, ModelSpec
 
 EXEMPTING_KEYS = ("modules_to_not_convert", "ignored_layers", "ignore")  # Each lists names or patterns of modules.
+GGUF_TYPE = "gguf_type"  # In the config that is made for a GGUF file: what its quantised tensors go by.
 _HEAD = "lm_head"
+_PACKED_KINDS: dict[str | None, str] = {
+    "float-quantized": "float8",
+    "naive-quantized": "float8",
+    "pack-quantized": "int4",
+    "nvfp4-pack-quantized": "float4",
+}
 
 
 @dataclass(frozen=True)
@@ -19,13 +25,22 @@ class Scheme:
     """How a published checkpoint stores each projection."""
 
     name: str
-    layout: Literal["fp8", "awq", "gptq", "gptq_v2", "packed", "packed_symmetric", "mxfp4"]
+    layout: Literal["fp8", "awq", "gptq", "gptq_v2", "packed", "packed_symmetric", "mxfp4", "nvfp4", "nvfp4_packed"]
     rows: int | None = 1  # That share a scale. None is all of them.
     columns: int | None = None
+    partial: bool = False  # Its settings say that it takes other modules than the layers' projections, or not all.
 
     @property
-    def format(self) -> Format:
-        return "fp8" if self.layout == "fp8" else "mxfp4" if self.layout == "mxfp4" else "int4"
+    def format(self) -> Format | None:
+        """The kernel's format that holds it, if one does. Otherwise the model is widened as it loads."""
+        if self.layout == "mxfp4":
+            return "mxfp4"
+        if self.partial or (self.columns or GROUP) % GROUP:
+            return None
+        return "fp8" if self.layout == "fp8" else "int4"
+
+
+MODELOPT_NVFP4 = Scheme("NVFP4", "nvfp4", columns=16)
 
 
 def read_scheme(config: Config) -> Scheme | None:
@@ -37,7 +52,7 @@ def read_scheme(config: Config) -> Scheme | None:
             raise _refusal(config, "the compression_config of early compressed-tensors releases")
         return None
     settings = config.section("quantization_config")
-    method = _word(settings, "quant_method")
+    method = _word(settings, "quant_method", "modelopt" if settings.get("quant_algo") else None)
     if method is None and (settings.get("load_in_4bit") or settings.get("load_in_8bit")):
         raise _refusal(settings, "bitsandbytes quantisation")
     if method is None or method not in _METHODS:
@@ -45,16 +60,37 @@ def read_scheme(config: Config) -> Scheme | None:
     return _METHODS[method](settings)
 
 
-def check_unmixed(config: Config, spec: ModelSpec) -> None:
-    """Refuses a config that exempts some of the matrices that `spec` has quantised."""
+def as_stored(spec: ModelSpec, config: Config, scheme: Scheme | None) -> ModelSpec:
+    """With the formats that its checkpoint holds it in, or else with the name of what it is widened from."""
     settings = config.section("quantization_config")
+    if (origin := config.get(GGUF_TYPE)) is not None:
+        spec = replace(spec, widened_from=str(origin)[:20])
+    if scheme is None:
+        return spec
+    if (scheme.layout == "mxfp4") != (config.get("model_type") == "gpt_oss"):
+        wanted = "another method: mxfp4 is read only for gpt_oss" if scheme.layout == "mxfp4" else "mxfp4 for gpt_oss"
+        raise settings.wrong("quant_method", wanted)
+    held = spec.with_experts(format=scheme.format)
+    if scheme.layout != "mxfp4":
+        held = replace(held, layer_format=scheme.format)
+        return held if scheme.format and not _exempted(settings, held) else replace(spec, widened_from=scheme.name)
+    if skipped := _exempted(settings, held):
+        raise _refusal(settings, f"mixed layers in MXFP4 ({skipped} is left unquantised)")
+    for key in ("hidden_size", "intermediate_size"):
+        if config.integer(key) % MX_GROUP:
+            raise config.wrong(key, f"a multiple of {MX_GROUP} for MXFP4")
+    return replace(held, dtype="bfloat16")  # FP16 lacks the range of its scales.
+
+
+def _exempted(settings: Config, spec: ModelSpec) -> str | None:
+    """A module that `spec` has quantised, and the settings don't."""
     for key in EXEMPTING_KEYS:
         if (patterns := _names(settings, key)) and (skipped := first_match(patterns, list(_quantised_modules(spec)))):
-            raise _refusal(settings, f"mixed layers ({key} leaves {skipped} unquantised)")
-    if (listed := settings.get("modules_in_block_to_quantize")) is not None:
-        in_block = dict.fromkeys(name.split(".", 3)[3] for name in _quantised_modules(spec))
-        if skipped := next((name for name in in_block if name not in str(listed)), None):
-            raise _refusal(settings, f"mixed layers (modules_in_block_to_quantize lacks {skipped})")
+            return skipped
+    if (listed := settings.get("modules_in_block_to_quantize")) is None:
+        return None
+    in_block = dict.fromkeys(name.split(".", 3)[3] for name in _quantised_modules(spec))
+    return next((name for name in in_block if name not in str(listed)), None)
 
 
 def _quantised_modules(spec: ModelSpec) -> Iterator[str]:
@@ -96,9 +132,8 @@ def _awq(settings: Config) -> Scheme:
         raise _refusal(settings, "AWQ's llm-awq packing (only gemm is read)")
     if not settings.flag("zero_point", True):
         raise _refusal(settings, "AWQ without zero points")
-    _same_throughout(settings)
     columns = _group(settings, "q_group_size" if "q_group_size" in settings.values else "group_size")
-    return Scheme("AWQ", "awq", columns=columns)
+    return Scheme("AWQ", "awq", columns=columns, partial=_is_partial(settings))
 
 
 def _gptq(settings: Config) -> Scheme:
@@ -108,17 +143,16 @@ def _gptq(settings: Config) -> Scheme:
         packing = "marlin"
     if packing not in ("gptq", "gptq_v2"):
         raise _refusal(settings, f"GPTQ's {packing} packing (only gptq and gptq_v2 are read)")
-    _same_throughout(settings)
     columns = _group(settings, "group_size")
     # With static groups, or one group a row, act-order leaves no trace in the files.
     if settings.flag("desc_act") and columns and not settings.flag("static_groups"):
         raise _refusal(settings, "GPTQ's act-order (desc_act)")
-    return Scheme("GPTQ", "gptq_v2" if packing == "gptq_v2" else "gptq", columns=columns)
+    return Scheme("GPTQ", "gptq_v2" if packing == "gptq_v2" else "gptq", columns=columns, partial=_is_partial(settings))
 
 
 def _compressed_tensors(settings: Config) -> Scheme:
     packing = _word(settings, "format")
-    if packing not in ("float-quantized", "naive-quantized", "pack-quantized"):
+    if packing not in _PACKED_KINDS:
         raise _refusal(settings, f"compressed-tensors' {packing} format")
     if (sparse := _word(settings.section("sparsity_config"), "format", "dense")) != "dense":
         raise _refusal(settings, f"sparse storage ({sparse})")
@@ -126,29 +160,41 @@ def _compressed_tensors(settings: Config) -> Scheme:
         raise _refusal(settings, "rotated weights (transform_config)")
     groups = settings.section("config_groups")
     if len(groups.values) != 1:
-        raise _refusal(settings, f"mixed layers ({len(groups.values)} config_groups)")
+        raise _refusal(settings, f"layers in several formats ({len(groups.values)} config_groups)")
     group = groups.section(next(iter(groups.values)))
-    if _names(group, "targets") != ["Linear"]:
-        raise _refusal(
-            settings, f"mixed layers (the targets are {reprlib.repr(group.get('targets'))}, not every Linear)"
-        )
-    if not first_match(_names(settings, "ignore"), [_HEAD]):
-        raise _refusal(settings, f"a quantised LM head (ignore lacks {_HEAD})")
+    partial = _names(group, "targets") != ["Linear"] or not first_match(_names(settings, "ignore"), [_HEAD])
 
     weights = group.section("weights")
     kind = f"{_word(weights, 'type', 'int')}{weights.integer('num_bits', 8)}"
-    if kind != ("int4" if packing == "pack-quantized" else "float8"):
+    if kind != _PACKED_KINDS[packing]:
         raise _refusal(settings, f"{kind} weights in compressed-tensors' {packing} format")
     if weights.get("actorder") in (True, "group", "dynamic"):
         raise _refusal(settings, "act-order by group (actorder)")
-    symmetric, (rows, columns) = weights.flag("symmetric", True), _strategy(weights)
+    if not (symmetric := weights.flag("symmetric", True)) and kind != "int4":
+        raise _refusal(settings, f"FP{kind[-1]} with zero points")
+    if kind == "float4":
+        return replace(_nvfp4(weights), layout="nvfp4_packed")
+    rows, columns = _strategy(weights)
     if kind == "float8":
-        if not symmetric:
-            raise _refusal(settings, "FP8 with zero points")
-        return Scheme("compressed-tensors FP8", "fp8", rows, columns)
+        return Scheme("compressed-tensors FP8", "fp8", rows, columns, partial)
     if rows != 1:
         raise weights.wrong("strategy", "group or channel, for 4-bit weights")
-    return Scheme("compressed-tensors W4A16", "packed_symmetric" if symmetric else "packed", rows, columns)
+    return Scheme("compressed-tensors W4A16", "packed_symmetric" if symmetric else "packed", rows, columns, partial)
+
+
+def _modelopt(settings: Config) -> Scheme:
+    match _word(settings, "quant_algo"):
+        case "nvfp4" | "w4a16_nvfp4":
+            return _nvfp4(settings)
+        case "fp8":
+            return Scheme("FP8", "fp8", rows=None)
+    raise settings.wrong("quant_algo", "one of ModelOpt's that is read: NVFP4, W4A16_NVFP4 or FP8")
+
+
+def _nvfp4(settings: Config) -> Scheme:
+    if settings.get("group_size", MODELOPT_NVFP4.columns) != MODELOPT_NVFP4.columns:
+        raise settings.wrong("group_size", f"{MODELOPT_NVFP4.columns} for NVFP4")
+    return MODELOPT_NVFP4
 
 
 _METHODS: dict[str, Callable[[Config], Scheme]] = {
@@ -157,6 +203,7 @@ _METHODS: dict[str, Callable[[Config], Scheme]] = {
     "fbgemm_fp8": _fbgemm,
     "fp8": _fp8,
     "gptq": _gptq,
+    "modelopt": _modelopt,
     "mxfp4": _mxfp4,
 }
 
@@ -181,19 +228,20 @@ def _four_bits(settings: Config, method: str, key: str) -> None:
         raise _refusal(settings, f"{method} packed into {word} (only int32 is read)")
 
 
-def _same_throughout(settings: Config) -> None:
-    if settings.get("lm_head"):
-        raise _refusal(settings, "a quantised LM head (lm_head)")
-    if settings.get("dynamic"):
-        raise _refusal(settings, "mixed layers (dynamic)")
+def _is_partial(settings: Config) -> bool:
+    """Of AWQ and GPTQ. A rule in `dynamic` leaves modules out if it begins with "-:", and otherwise changes them."""
     if settings.get("rotation") or settings.get("adapter"):
         raise _refusal(settings, "a rotation or an adapter")
+    rules = settings.section("dynamic").values if settings.get("dynamic") else {}
+    if any(changes and not rule.startswith("-:") for rule, changes in rules.items()):
+        raise _refusal(settings, "layers in several formats (dynamic)")
+    return bool(settings.get("lm_head")) or any(rule.startswith("-:") for rule in rules)
 
 
 def _group(settings: Config, key: str) -> int | None:
     size = settings.integer(key, 128, minimum=-1)
-    if size != -1 and (size == 0 or size % GROUP):
-        raise _refusal(settings, f"group size {size} (only multiples of {GROUP}, and -1, are read)")
+    if size == 0:
+        raise _refusal(settings, "group size 0")
     return None if size == -1 else size
 
 
@@ -201,8 +249,6 @@ def _block(settings: Config, key: str) -> tuple[int, int]:
     size = settings.get(key)
     if not isinstance(size, list) or len(size) != 2 or any(not _is_side(side) for side in size):
         raise settings.wrong(key, "two whole numbers, such as [128, 128]")
-    if size[1] % GROUP:
-        raise _refusal(settings, f"blocks of {size[0]}x{size[1]} (the width must be a multiple of {GROUP})")
     return size[0], size[1]
 
 

@@ -137,6 +137,7 @@ class ModelSpec:
     layer_format: Format | None = None  # Of attention's and a dense MLP's matrices. None is unquantised.
     head_format: Literal["fp8"] | None = None
     names: TensorNames = LLAMA_NAMES
+    widened_from: str | None = None  # What quantised weights are stored as, where the kernel has no such format.
     embedding_scale: float = 1.0  # It is rounded to the embedding's dtype first.
     softcap: float | None = None  # Logits become softcap * tanh(logit / softcap).
 

@@ -16,7 +16,7 @@ from ..gpus import peak_bandwidth
 from ..model.config import Config
 from ..model.families import read_spec
 from ..model.generation_config import Defaults
-from ..model.precision import format_name
+from ..model.precision import weights_name
 from ..model.spec import ModelSpec
 from ..options import BASELINES, Progress
 from ..quantise.at_load import check_format, quantise
@@ -66,7 +66,7 @@ class Engine:
             model=model,
             backend=backend.name,
             device=backend.device,
-            weights=(format_name(spec) if isinstance(spec, ModelSpec) else None) or backend.dtype,
+            weights=weights_name(spec, backend.dtype) if isinstance(spec, ModelSpec) else backend.dtype,
             stored_weights=stored_format or backend.dtype,
             dtype=backend.dtype,
             real_weights=real_weights,
@@ -103,7 +103,7 @@ class Engine:
         revision: str | None = None,
         drafter: str | Path | None = None,
     ) -> Self:
-        """`model` is a Hugging Face name or a folder. `weights`, "fp8" or "int4", quantises it as it loads.
+        """`model` is a Hugging Face name, a folder or a GGUF file. `weights`, "fp8" or "int4", quantises it at load.
 
         `revision` is a branch, a tag or a commit of a Hugging Face model; the default is its main branch.
         `chat_template` is a Jinja file to use in place of the model's own templates.
@@ -139,7 +139,8 @@ class Engine:
         check_memory(str(model), stored.spec, backend, weights, context)
         learned, tensors = drafters.load(source, stored), quantise(stored, weights)
         built, note = select.build(backend, tensors, context, progress, speculate, max_batch, drafter=learned)
-        return make(built, text, tensors.spec, defaults=defaults, stored_format=format_name(spec), note=note)
+        stored_format = weights_name(stored.spec, built.dtype)
+        return make(built, text, tensors.spec, defaults=defaults, stored_format=stored_format, note=note)
 
     def stream(self, request: Request | str) -> Stream:
         """Queues the request at once. A request that is refused raises here, before any event."""

@@ -75,6 +75,7 @@ def _check_gpu(model: str, spec: ModelSpec, backend: str, weights: str | None, c
     else:
         fix = "no --weights or --context would make it fit"
     held = (format_name(wanted) or "16 bits") if kernel else dtype
+    held += f" (widened from {spec.widened_from})" if spec.widened_from else ""
     expands = "" if kernel else ". Only the monokernel backend saves memory by quantised weights"
     subject = f"The kernel can't run {model}: {refusal}. On PyTorch it" if refusal else model
     raise BackendError(

@@ -23,9 +23,15 @@ _DTYPES: dict[str, Dtype] = {"BF16": "bfloat16", "F16": "float16", "F32": "float
 class Checkpoint:
     """Implements `Weights`."""
 
-    def __init__(self, source: Source, tensors: dict[str, Stored] | None = None, names: Names | None = None) -> None:
+    def __init__(
+        self,
+        source: Source,
+        tensors: dict[str, Stored] | None = None,
+        names: Names | None = None,
+        spec: ModelSpec | None = None,
+    ) -> None:
         """A quantised checkpoint passes its `names`, and the `tensors` that are left once it has taken its matrices."""
-        spec = read_spec(Config.read(source.folder / "config.json"))
+        spec = spec or read_spec(Config.read(source.folder / "config.json"))
         listed = list_tensors(source) if tensors is None else tensors
         self._tensors = tensors = {
             name: each for name, each in listed.items() if not name.startswith(spec.names.unused)
@@ -35,7 +41,7 @@ class Checkpoint:
         if spec.tied and (shared := tensors.get(embedding_name) or tensors.get(head_name)):
             tensors.setdefault(embedding_name, shared)
             tensors.setdefault(head_name, shared)
-        _check(_expected(spec, self._names), tensors, source.folder, head_name)
+        _check(expected_tensors(spec, self._names), tensors, source.folder, head_name)
 
         embedding, head = tensors[embedding_name], tensors[head_name]
         tied = spec.tied and (embedding is head or torch.equal(embedding.read(), head.read()))
@@ -92,7 +98,7 @@ class Checkpoint:
         return stacked
 
 
-def _expected(spec: ModelSpec, names: Names) -> Iterator[tuple[str, Shape]]:
+def expected_tensors(spec: ModelSpec, names: Names) -> Iterator[tuple[str, Shape]]:
     yield f"{spec.names.embedding}.weight", (spec.vocab, spec.hidden)
     for projection, quantised in names.projections():
         if not quantised:

@@ -1,18 +1,25 @@
 """Finds a model's files: in a folder, on the Hugging Face Hub, or in the Hub's cache when offline."""
 
+import os
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING
 
 from ..errors import ModelError, RequestError
 from ..files import too_large
 from ..model.config import size_limit
 from ..options import Progress
 from .download_meter import Meter
+from .gguf.choice import choose, models_among
 from .hub_cache import COMMIT, RepoCache
+
+if TYPE_CHECKING:
+    from .base import Weights
+    from .safetensors_io import Stored
 
 # A model loads without these, and then answers otherwise than its authors meant.
 _DEFAULTS_IN = {
@@ -26,10 +33,27 @@ class Source:
 
     def __init__(self, folder: Path, commit: str | None = None) -> None:
         self.folder, self.commit = folder, commit
+        self.path = folder  # `locate` finds the very same model there.
         self.notes: list[str] = []  # What the user should be told about these files.
 
     def has(self, name: str) -> bool:
         return (self.folder / name).is_file()
+
+    def names(self) -> list[str]:
+        """Of its files. Large models' parts are often one folder down."""
+        return [path.relative_to(self.folder).as_posix() for depth in ("*", "*/*") for path in self.folder.glob(depth)]
+
+    def peek(self, name: str, length: int) -> bytes | None:
+        """The first bytes of a file that is yet to be fetched. None where the folder has it."""
+        return None
+
+    def tensors(self) -> "dict[str, Stored] | None":
+        """None where they are in safetensors files."""
+        return None
+
+    def weights(self) -> "Weights | None":
+        """As `tensors`."""
+        return None
 
     def fetch(self, patterns: Sequence[str], stage: str) -> None:
         """Make sure that the folder has the model's files that match, where the model has them."""
@@ -43,7 +67,7 @@ class Source:
 
 
 def locate(model: str | Path, progress: Progress | None = None, revision: str | None = None) -> Source:
-    """Downloads config.json at most, so that a model we can't run is refused before its weights are fetched.
+    """Downloads a config or a GGUF header at most, so that a model we can't run is refused before its weights come.
 
     A Hub name is resolved to one commit here, and every file comes from that commit.
     """
@@ -53,18 +77,44 @@ def locate(model: str | Path, progress: Progress | None = None, revision: str | 
         raise ModelError("The model's name is empty; give a Hugging Face name (owner/model) or a folder")
     if revision is not None and not _is_revision(revision):
         raise RequestError(f"revision is {revision!r}; give a branch, a tag or a commit", "revision")
+    name, tag = str(model), None
     try:
-        path = Path(model).expanduser()
-        is_folder = path.is_dir()
-        if not is_folder and path.exists():
-            raise ModelError(f"{path} is a file; give the folder that holds config.json and the .safetensors files")
+        if not Path(name).expanduser().exists() and (tagged := re.fullmatch(r"(..+):([^:]+)", name)):
+            name, tag = tagged.groups()
+        path = Path(name).expanduser()
+        is_folder, is_file = path.is_dir(), path.exists() and not path.is_dir()
+        if is_file and (tag or not _is_gguf(path)):
+            raise ModelError(f"{path} is a file; give the folder that holds config.json, or a GGUF file alone")
     except (OSError, RuntimeError) as error:
         raise ModelError(f"{model} can't be opened: {error}") from None
-    if not is_folder:
-        return _locate_on_hub(str(model), revision or "main", progress)
-    if revision is not None:
-        raise RequestError(f"{path} is a folder, and only a Hugging Face name has revisions; leave it out", "revision")
-    return Source(path)
+    if (is_folder or is_file) and revision is not None:
+        kind = "folder" if is_folder else "file"
+        raise RequestError(f"{path} is a {kind}, and only a Hugging Face name has revisions; leave it out", "revision")
+    if is_file:
+        return _gguf(Source(path.parent), path.name)
+    if not is_folder and not tag and name.lower().endswith(".gguf"):
+        raise ModelError(f"There is no file {path}. For one on the Hugging Face Hub, give owner/model:{path.name}")
+    files = Source(path) if is_folder else _locate_on_hub(name, revision or "main", progress, tag)
+    if tag or (not files.has("config.json") and models_among(files.names())):
+        place = f"The cache of {name}" if isinstance(files, _CachedSource) else name
+        return _gguf(files, choose(files.names(), tag, place))
+    return files
+
+
+def _is_gguf(path: Path) -> bool:
+    """Ollama's have no suffix."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return path.suffix.lower() == ".gguf" or file.read(4) == b"GGUF"
+
+
+def _gguf(files: Source, name: str) -> Source:
+    try:
+        from .gguf.source import GgufSource
+    except ModuleNotFoundError as error:
+        raise ModelError(f"{name} is a GGUF file, which needs {error.name}; run `pip install gguf`") from None
+    return GgufSource(files, name)
 
 
 def _is_revision(revision: object) -> bool:
@@ -74,7 +124,7 @@ def _is_revision(revision: object) -> bool:
     return ".." not in revision and all(re.fullmatch(r"[^\s\\:.][^\s\\:]*", part) for part in revision.split("/"))
 
 
-def _locate_on_hub(name: str, revision: str, progress: Progress | None) -> Source:
+def _locate_on_hub(name: str, revision: str, progress: Progress | None, tag: str | None) -> Source:
     import huggingface_hub as hub
     from huggingface_hub import errors
 
@@ -89,10 +139,11 @@ def _locate_on_hub(name: str, revision: str, progress: Progress | None) -> Sourc
         if not found.sha or not COMMIT.fullmatch(found.sha):
             raise ValueError("its answer names no commit")
         sizes = {file.rfilename: file.size or 0 for file in found.siblings or []}
-        if "config.json" not in sizes:
-            raise ModelError(f"{name} has no config.json; use a release in the transformers format, not GGUF or LoRA")
+        if "config.json" not in sizes and not models_among(sizes):
+            raise ModelError(f"{name} has no config.json and no GGUF file; use a release of the whole model, not LoRA")
         source = _HubSource(cache, revision, found.sha, sizes, progress)
-        source.download(["config.json"], "", None)
+        if "config.json" in sizes and not tag:
+            source.download(["config.json"], "", None)
     except ModelError:
         raise
     except Exception as error:  # The HTTP library, and so its errors, differs between the Hub client's versions.
@@ -150,6 +201,27 @@ class _HubSource(Source):
     def has(self, name: str) -> bool:
         return name in self._sizes
 
+    def names(self) -> list[str]:
+        return list(self._sizes)
+
+    def peek(self, name: str, length: int) -> bytes | None:
+        from huggingface_hub import get_session, hf_hub_url
+        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined, unused-ignore]
+
+        if os.path.exists(self.folder / name) and not self._is_cut_off(name):
+            return None
+        url, start = hf_hub_url(self._name, name, revision=self._commit), bytearray()
+        headers = build_hf_headers() | {"Range": f"bytes=0-{length - 1}"}
+        try:
+            with get_session().stream("GET", url, headers=headers, follow_redirects=True, timeout=30) as response:
+                response.raise_for_status()
+                chunks = response.iter_bytes()
+                while len(start) < length and (chunk := next(chunks, b"")):  # A mirror may ignore the range.
+                    start += chunk
+        except Exception as error:
+            raise ModelError(f"Downloading {name} of {self._name} failed: {_brief(error)}") from error
+        return bytes(start)
+
     def fetch(self, patterns: Sequence[str], stage: str) -> None:
         for file in _DEFAULTS_IN:
             if file in patterns and not self.has(file):
@@ -204,7 +276,7 @@ class _HubSource(Source):
 
 
 def _is_weights(file: str) -> bool:
-    return file.endswith(".safetensors")
+    return file.lower().endswith((".safetensors", ".gguf"))
 
 
 def _brief(error: Exception) -> str:

@@ -24,9 +24,12 @@ class RepoCache:
         return self._root / "snapshots" / commit
 
     def commit_of(self, revision: str) -> str | None:
-        """None unless that commit's config.json is here."""
+        """None unless that commit's config.json, or a GGUF file of it, is here."""
         commit = revision if COMMIT.fullmatch(revision) else self._pointed_at(revision)
-        return commit if COMMIT.fullmatch(commit) and os.path.isfile(self.snapshot(commit) / "config.json") else None
+        if not COMMIT.fullmatch(commit):
+            return None
+        folder = self.snapshot(commit)
+        return commit if os.path.isfile(folder / "config.json") or any(folder.rglob("*.gguf")) else None
 
     def point(self, revision: str, commit: str) -> None:
         """From now on, this branch or tag means this commit when offline."""

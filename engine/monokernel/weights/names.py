@@ -32,7 +32,7 @@ class Projection:
 
     def read(self, tensors: Mapping[str, Stored], part: str, device: torch.device) -> Tensor:
         """It may be a view of the file."""
-        return tensors[self.name(part)].read()
+        return tensors[self.name(part)].read(device)
 
 
 @dataclass(frozen=True, kw_only=True)

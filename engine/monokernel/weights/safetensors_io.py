@@ -6,6 +6,7 @@ import mmap
 import os
 import re
 import reprlib
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from math import prod
 from pathlib import Path, PurePath
@@ -22,6 +23,7 @@ from .hub import Source
 Shape = tuple[int, ...]
 
 MOST_AXES = 8
+FLOATS = ("BF16", "F16", "F32")
 _WRAPPED = re.compile(r"^(model\.)?language_model\.(model\.)?")
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _DTYPES = {
@@ -56,7 +58,7 @@ class Stored:
         size = self.size // self.shape[0]
         return replace(self, shape=self.shape[1:], start=self.start + index * size, size=size)
 
-    def read(self) -> Tensor:
+    def read(self, device: torch.device | None = None) -> Tensor:
         """A view of this part of the file, which stays mapped only as long as the view lives."""
         if self.dtype not in _DTYPES or not prod(self.shape):
             raise ModelError(
@@ -72,7 +74,24 @@ class Stored:
         return torch.frombuffer(pages, dtype=_DTYPES[self.dtype], offset=lead).view(self.shape)
 
 
+@dataclass(frozen=True)
+class Widened(Stored):
+    """Stands in for a plain tensor of this shape and dtype, and is worked out from what the file holds."""
+
+    make: Callable[[torch.device], Tensor]
+
+    @classmethod
+    def of(cls, stored: Stored, shape: Shape, dtype: str, make: Callable[[torch.device], Tensor]) -> "Widened":
+        return cls(stored.file, stored.key, shape, dtype, stored.start, stored.size, make)
+
+    def read(self, device: torch.device | None = None) -> Tensor:
+        """Not yet rounded to its dtype. The work is done on `device`, and what needs none stays on the host."""
+        return self.make(device or torch.device("cpu"))
+
+
 def list_tensors(source: Source) -> dict[str, Stored]:
+    if (own := source.tensors()) is not None:
+        return own
     tensors = {}
     for path in _weight_files(source):
         header, data = _header(path)
@@ -108,7 +127,7 @@ def _weight_files(source: Source) -> list[Path]:
     else:
         raise ModelError(
             f"{source.folder} has neither {_SINGLE} nor {_INDEX}; download the weights as safetensors "
-            f"(.bin, .pt and .gguf files are not read){source.hint()}"
+            f"(.bin and .pt files are not read), or name a GGUF file, as in MODEL:Q4_K_M{source.hint()}"
         )
     source.fetch([glob.escape(name) for name in names], "Downloading weights")
     for name in names:
@@ -130,7 +149,11 @@ def _header(path: Path) -> tuple[dict[str, Any], int]:
     except OSError as error:
         raise ModelError(f"{path} can't be read: {error}") from None
     except SafetensorError as error:
-        with path.open("rb") as raw:
-            if raw.read(64).startswith(b"version https://git-lfs"):
-                raise ModelError(f"{path} is a Git LFS pointer, not the weights; run `git lfs pull`") from None
+        refuse_lfs_pointer(path)
         raise ModelError(f"{path} is cut off or damaged ({error}); {fetch_again(path)}") from None
+
+
+def refuse_lfs_pointer(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(64).startswith(b"version https://git-lfs"):
+            raise ModelError(f"{path} is a Git LFS pointer, not the weights; run `git lfs pull`") from None

@@ -31,7 +31,7 @@ NAMES = {
 
 def weights_option(name: str) -> str | None:
     """The `--weights` that an engine's `info.weights` stands for. MXFP4 experts are no choice, and don't count."""
-    return next((format for format in name.split("+") if format in WEIGHT_FORMATS), None)
+    return next((format for format in name.split()[0].split("+") if format in WEIGHT_FORMATS), None)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from ...options import BACKENDS, CPU_MODEL, GPU_MODEL, MOST_BATCH, WEIGHT_FORMATS
 
-MODEL_HELP = "a Hugging Face name or a folder"
+MODEL_HELP = "a Hugging Face name, a folder, a GGUF file or NAME:Q4_K_M"
 DEFAULT_MODEL_HELP = f"{MODEL_HELP} (default: {GPU_MODEL} with a GPU, else {CPU_MODEL})"
 BATCH_SIZES = range(1, MOST_BATCH + 1)
 MOST_COUNT = 2**63 - 1

@@ -17,8 +17,8 @@ def run(args: Namespace) -> int:
         raise RequestError("--revision needs a Hugging Face name as --model; leave it out", "revision")
     config = None
     if args.model is not None:
-        path = Path(args.model) if is_file else locate(args.model, revision=args.revision).folder / "config.json"
-        config = Config.read(path)
+        source = None if is_file else locate(args.model, revision=args.revision)
+        config = Config.read(source.folder / "config.json" if source else Path(args.model))
 
     # Late, so that a mistyped card or model is reported without waiting for these.
     from ...estimate import report, subjects

@@ -1,11 +1,10 @@
 """config.json -> ModelSpec. A family is a function here, and a row of FAMILIES."""
 
 from collections.abc import Callable
-from dataclasses import replace
 
 from ..config import Config
-from ..quant_config import check_unmixed, read_scheme
-from ..spec import MX_GROUP, Format, ModelSpec
+from ..quant_config import as_stored, read_scheme
+from ..spec import ModelSpec
 from .deepseek import deepseek_v3, glm4_moe_lite
 from .gemma import gemma3, gemma4
 from .gpt_oss import gpt_oss
@@ -50,21 +49,4 @@ def read_spec(config: Config) -> ModelSpec:
         config.only("hidden_act", "silu", "swish")
     if family != "gemma4_text":
         config.only("per_layer_config", {})
-    if scheme:
-        spec = _stored_as(scheme.format, spec, config)
-        check_unmixed(config, spec)
-    return spec
-
-
-def _stored_as(format: Format, spec: ModelSpec, config: Config) -> ModelSpec:
-    """MXFP4 is read for gpt-oss's experts alone, and gpt-oss in nothing else."""
-    spec = spec.with_experts(format=format)
-    if (format == "mxfp4") != (config.get("model_type") == "gpt_oss"):
-        wanted = "another method: mxfp4 is read only for gpt_oss" if format == "mxfp4" else "mxfp4 for gpt_oss"
-        raise config.section("quantization_config").wrong("quant_method", wanted)
-    if format != "mxfp4":
-        return replace(spec, layer_format=format)
-    for key in ("hidden_size", "intermediate_size"):
-        if config.integer(key) % MX_GROUP:
-            raise config.wrong(key, f"a multiple of {MX_GROUP} for MXFP4")
-    return replace(spec, dtype="bfloat16")  # FP16 lacks the range of its scales.
+    return as_stored(spec, config, scheme)

@@ -1,4 +1,4 @@
-"""The tensors that each published scheme stores for a projection, and how they become a `Quantised`."""
+"""The tensors that each published scheme stores for a projection, and how they become a matrix."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,9 +9,11 @@ from torch import Tensor
 from ...model.quant_config import Scheme
 from ...model.spec import GROUP, MX_GROUP
 from . import mxfp4
-from .matrix import Quantised
+from .grouped import Grouped
+from .matrix import Quantised, e2m1
 
-_FLOATS, _WORDS, _BYTES = ("BF16", "F16", "F32"), ("I32",), ("U8",)
+_FLOATS, _E4M3, _WORDS, _BYTES = ("BF16", "F16", "F32"), ("F8_E4M3",), ("I32",), ("U8",)
+_NVFP4 = {"nvfp4": ("weight", "weight_scale_2"), "nvfp4_packed": ("weight_packed", "weight_global_scale")}
 _AWQ_NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)  # Where each of a word's eight values sits.
 
 
@@ -22,13 +24,17 @@ class Part:
 
 
 def parts(scheme: Scheme, rows: int, columns: int) -> dict[str, Part]:
-    """By the last word of their names."""
+    """By the last word of their names. The codes come first."""
     bands, groups = -(-rows // (scheme.rows or rows)), -(-columns // (scheme.columns or columns))
     row_words, column_words = -(-rows // 8), -(-columns // 8)
     if scheme.layout == "fp8":
-        return {"weight": Part((rows, columns), ("F8_E4M3",)), "weight_scale": Part((bands, groups), _FLOATS)}
+        return {"weight": Part((rows, columns), _E4M3), "weight_scale": Part((bands, groups), _FLOATS)}
     if scheme.layout == "mxfp4":
         return {"blocks": Part((rows, groups, MX_GROUP // 2), _BYTES), "scales": Part((rows, groups), _BYTES)}
+    if scheme.layout in _NVFP4:
+        codes, whole = _NVFP4[scheme.layout]
+        scales = Part((rows, groups), _E4M3)
+        return {codes: Part((rows, -(-columns // 2)), _BYTES), "weight_scale": scales, whole: Part((1,), _FLOATS)}
     if scheme.layout in ("packed", "packed_symmetric"):
         found = {"weight_packed": Part((rows, column_words), _WORDS), "weight_scale": Part((rows, groups), _FLOATS)}
         return found | ({"weight_zero_point": Part((row_words, groups), _WORDS)} if scheme.layout == "packed" else {})
@@ -41,12 +47,40 @@ def parts(scheme: Scheme, rows: int, columns: int) -> dict[str, Part]:
 
 def unpack(scheme: Scheme, read: Callable[[str], Tensor], rows: int, columns: int, dtype: torch.dtype) -> Quantised:
     """`read` gives one of `parts`. Codes and zero points carry over exactly; scales are rounded to `dtype`."""
-    zeros: Tensor | None
+    assert scheme.format
+    if scheme.format == "mxfp4":
+        return mxfp4.unpack(read("blocks"), read("scales"))
+    codes, scales, zeros = _by_row(scheme, read, rows, columns)
+    group = torch.arange(0, columns, GROUP, device=codes.device) // (scheme.columns or columns)
+    return Quantised(
+        scheme.format,
+        codes.view(torch.uint8).contiguous(),
+        scales.to(dtype)[:, group],
+        None if zeros is None else zeros[:, group],
+    )
+
+
+def unpack_grouped(scheme: Scheme, read: Callable[[str], Tensor], rows: int, columns: int) -> Grouped:
+    """As `unpack`, for a model that is widened. Nothing is rounded."""
+    codes, scales, zeros = _by_row(scheme, read, rows, columns)
+    offsets = None if zeros is None else -scales.float() * zeros
+    return Grouped(codes, min(scheme.columns or columns, columns), scales.float(), offsets)
+
+
+def _by_row(
+    scheme: Scheme, read: Callable[[str], Tensor], rows: int, columns: int
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The codes, and each row's scales and zero points."""
+    zeros: Tensor | None = None
     match scheme.layout:
-        case "mxfp4":
-            return mxfp4.unpack(read("blocks"), read("scales"))
         case "fp8":
-            codes, scales, zeros = read("weight").view(torch.uint8), read("weight_scale"), None
+            codes, scales = read("weight"), read("weight_scale")
+        case "nvfp4" | "nvfp4_packed":  # Twice an E2M1 value is a whole number.
+            packed, whole = map(read, _NVFP4[scheme.layout])
+            doubled = e2m1(torch.arange(16, device=packed.device)).mul_(2).to(torch.int8)
+            codes = doubled[torch.stack([packed & 15, packed >> 4], -1).flatten(1).int()]
+            scales = read("weight_scale").float() / 2
+            scales = scales * whole if scheme.layout == "nvfp4" else scales / whole
         case "packed" | "packed_symmetric":  # Signed values and zero points, both stored with 8 added.
             codes, scales = _nibbles(read("weight_packed")), read("weight_scale")
             zeros = torch.full_like(scales, 8, dtype=torch.uint8)
@@ -60,14 +94,8 @@ def unpack(scheme: Scheme, read: Callable[[str], Tensor], rows: int, columns: in
             if scheme.layout == "gptq":  # The first version stores each zero point less one, modulo 16.
                 zeros = (zeros + 1) & 15
 
-    band = torch.arange(rows, device=codes.device)[:, None] // (scheme.rows or rows)
-    group = torch.arange(0, columns, GROUP, device=codes.device) // (scheme.columns or columns)
-    return Quantised(
-        scheme.format,
-        codes[:rows, :columns].contiguous(),
-        scales.to(dtype)[band, group],
-        None if zeros is None else zeros[band, group],
-    )
+    band = torch.arange(rows, device=codes.device) // (scheme.rows or rows)
+    return codes[:rows, :columns], scales[band], None if zeros is None else zeros[band]
 
 
 def _nibbles(words: Tensor, order: tuple[int, ...] | None = None) -> Tensor:

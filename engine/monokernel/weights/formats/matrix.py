@@ -1,4 +1,4 @@
-"""The one form that every quantised matrix takes, whoever quantised it."""
+"""The one form of every quantised matrix that the kernel holds, whoever quantised it."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...model.spec import GROUP, MX_GROUP, Format
 
-__all__ = ["GROUP", "SCALE_LIMIT", "Format", "Quantised", "group_count", "grouped", "slabs", "stack"]
+__all__ = ["GROUP", "SCALE_LIMIT", "Format", "Quantised", "e2m1", "group_count", "grouped", "slabs", "stack"]
 
 SCALE_LIMIT = 128  # The kernel folds a power of two into each scale, which must not overflow.
 _SLAB_VALUES = {"cpu": 1 << 18, "cuda": 1 << 25}  # A CPU's cache; enough to hide a GPU's launches.
@@ -32,7 +32,7 @@ class Quantised:
         plain = torch.empty_like(self.codes, dtype=self.scales.dtype)
         for rows in slabs(plain):
             if self.format == "mxfp4":
-                values = torch.unflatten(_e2m1(self.codes[rows]), -1, (-1, MX_GROUP))
+                values = torch.unflatten(e2m1(self.codes[rows]), -1, (-1, MX_GROUP))
             elif self.zeros is None:
                 values = grouped(self.codes[rows].view(torch.float8_e4m3fn).float())
             else:
@@ -51,7 +51,7 @@ class Quantised:
         return None
 
 
-def _e2m1(codes: Tensor) -> Tensor:
+def e2m1(codes: Tensor) -> Tensor:
     """At the top of an FP16's mantissa and the bottom of its exponent, a code's bits mean its value over 2**14."""
     bits = codes.to(torch.int16)
     return ((bits & 8) << 12 | (bits & 7) << 9).view(torch.float16).float().mul_(2**14)

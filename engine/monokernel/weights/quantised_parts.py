@@ -1,0 +1,97 @@
+"""The stored tensors of a published checkpoint's quantised projections."""
+
+from collections.abc import Callable
+from math import prod
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ..errors import ModelError
+from ..model.quant_config import Scheme
+from .formats import layouts
+from .formats.matrix import Quantised
+from .names import Projection
+from .safetensors_io import FLOATS, Stored
+
+# Activations and the KV cache stay in 16 bits here, so the scales for quantising them have no use.
+_ACTIVATION_SCALES = (".input_scale", ".input_global_scale", ".input_scale_ub", "activation_scale", ".output_scale")
+_UNNEEDED = (*_ACTIVATION_SCALES, ".input_zero_point", ".q_scale", ".k_scale", ".v_scale", ".kv_scale", ".weight_shape")
+
+
+class QuantisedParts:
+    def __init__(self, scheme: Scheme, tensors: dict[str, Stored], folder: Path) -> None:
+        self._scheme, self._folder = scheme, folder
+        self._taken: dict[str, Stored] = {}
+        # For all its name, weight_scale_inv multiplies the codes, as weight_scale does.
+        named = {name.removesuffix("_inv"): stored for name, stored in tensors.items()}
+        self.rest = {name: stored for name, stored in named.items() if not name.endswith(_UNNEEDED)}
+
+    def is_plain(self, projection: Projection) -> bool:
+        return self._plain(projection) is not None and projection.name("weight_scale") not in self.rest
+
+    def take(self, projection: Projection) -> Stored:
+        """Checks its parts, and moves them out of `rest`. Returns its codes."""
+        if plain := self._plain(projection):
+            raise ModelError(
+                f"{plain.file}: {plain.key} is unquantised, but config.json says {self._scheme.name}; "
+                "use the config that came with these weights"
+            )
+        parts = layouts.parts(self._scheme, projection.rows, projection.columns)
+        for suffix, part in parts.items():
+            name, shape = projection.name(suffix), projection.shape(suffix, part.shape)
+            if name not in self.rest:
+                raise ModelError(
+                    f"{self._folder}: the weights lack {name}, which {self._scheme.name} calls for; "
+                    "use the config that came with these weights, or download them again"
+                )
+            stored = self._taken[name] = self.rest.pop(name)
+            single = prod(stored.shape) == prod(shape) == 1  # Writers give a lone scale any number of axes.
+            if stored.dtype not in part.dtypes or not (single or stored.shape == shape):
+                raise ModelError(
+                    f"{stored.file}: {stored.key} is {stored.dtype} {list(stored.shape)}, but config.json's "
+                    f"{self._scheme.name} implies {' or '.join(part.dtypes)} {list(shape)}; "
+                    "use the config that came with these weights"
+                )
+        self._drop_blanks(projection)
+        return self._taken[projection.name(next(iter(parts)))]
+
+    def matrix(self, projection: Projection, device: torch.device, dtype: torch.dtype) -> Quantised:
+        read = self._reader(projection, device)
+        found = layouts.unpack(self._scheme, read, projection.rows, projection.columns, dtype)
+        if flaw := found.flaw():
+            raise self._damaged(projection, flaw)
+        return found
+
+    def widen(self, projection: Projection, device: torch.device) -> Tensor:
+        read = self._reader(projection, device)
+        values = layouts.unpack_grouped(self._scheme, read, projection.rows, projection.columns).widen()
+        if not values.sum().isfinite():
+            raise self._damaged(projection, "a scale or a weight that is not a number")
+        return values
+
+    def _plain(self, projection: Projection) -> Stored | None:
+        stored = self.rest.get(projection.name("weight"))
+        return stored if stored and stored.dtype in FLOATS else None
+
+    def _reader(self, projection: Projection, device: torch.device) -> Callable[[str], Tensor]:
+        parts = layouts.parts(self._scheme, projection.rows, projection.columns)
+        return lambda part: projection.read(self._taken, part, device).to(device, copy=True).reshape(parts[part].shape)
+
+    def _damaged(self, projection: Projection, flaw: str) -> ModelError:
+        return ModelError(f"{self._folder}: {projection.module} has {flaw}; download the weights again")
+
+    def _drop_blanks(self, projection: Projection) -> None:
+        """Removes what some writers store although it says nothing. Whatever is left over is refused later."""
+        for name in map(projection.name, ("g_idx", "weight_g_idx")):
+            if stored := self.rest.pop(name, None):
+                in_order = torch.arange(projection.columns) // (self._scheme.columns or projection.columns)
+                if not torch.equal(stored.read().long(), in_order):
+                    raise ModelError(
+                        f"{stored.file}: {stored.key} reorders the groups. Act-order is not supported; "
+                        "load the BF16 or FP16 release, with --weights to quantise it"
+                    )
+        blanks = ("weight_zero_point",) if projection.biased else ("weight_zero_point", "bias")
+        for name in map(projection.name, blanks):
+            if (stored := self.rest.get(name)) and not stored.read().float().any():
+                del self.rest[name]

@@ -21,7 +21,12 @@ HI = {"messages": [{"role": "user", "content": "Hi"}]}
 @contextmanager
 def running(state, **settings):
     """Yields a client. The socket is on loopback whatever host the settings name."""
-    server = Server(ServerSettings(**{"drain_seconds": 0, **settings}), state)
+    with in_thread(Server(ServerSettings(**{"drain_seconds": 0, **settings}), state)) as client:
+        yield client
+
+
+@contextmanager
+def in_thread(server):
     with listen("127.0.0.1", 0) as listener, connect(url(listener)) as client:
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()

@@ -3,19 +3,19 @@
 from fastapi import APIRouter
 from fastapi.responses import JSONResponse
 
-from .state import EngineState
+from .state import Service
 
 PATH = "/health"
 
 
-def router(state: EngineState) -> APIRouter:
+def router(service: Service) -> APIRouter:
     routes = APIRouter()
 
     @routes.api_route(PATH, methods=["GET", "HEAD"])
     async def health() -> JSONResponse:
-        if state.error is not None:
+        if service.error is not None:
             return JSONResponse({"status": "failed"}, 503)
-        if state.engine is None:
+        if not service.loaded:
             return JSONResponse({"status": "loading"}, 503)
         return JSONResponse({"status": "ok"})
 

@@ -11,17 +11,19 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from types import FrameType
 from typing import TYPE_CHECKING
 
 import uvicorn
+from fastapi import FastAPI
 
 from ..options import Progress
 from ..runtime.internals import warm_up_text
 from .app import create_app
 from .listener import listen, url
 from .settings import ServerSettings
-from .state import EngineState
+from .state import EngineState, Service
 
 if TYPE_CHECKING:
     from ..runtime.engine import Engine
@@ -37,8 +39,7 @@ _KEEP_ALIVE_SECONDS = 75  # Above clients' and proxies' own idle limits, so that
 
 def serve(settings: ServerSettings, load: "Callable[[Progress], Engine]") -> None:
     """Serve until SIGTERM or SIGINT. A failed load or a lost device is raised, once the clients have been told."""
-    _log_to_stderr()
-    sys.setswitchinterval(_SWITCH_SECONDS)
+    prepare_process()
     state = EngineState()
     with listen(settings.host, settings.port) as listener:
         server = Server(settings, state)
@@ -55,11 +56,11 @@ def serve(settings: ServerSettings, load: "Callable[[Progress], Engine]") -> Non
         os._exit(0)
 
 
-class Server(uvicorn.Server):
-    def __init__(self, settings: ServerSettings, state: EngineState) -> None:
+class DrainingServer(uvicorn.Server):
+    def __init__(self, settings: ServerSettings, service: Service, app: FastAPI) -> None:
         patience = settings.drain_seconds + 1 + _LAST_WORDS_SECONDS
         config = uvicorn.Config(
-            create_app(settings, state),
+            app,
             log_config=None,
             log_level="warning",
             access_log=False,
@@ -70,13 +71,13 @@ class Server(uvicorn.Server):
             timeout_graceful_shutdown=None if math.isinf(patience) else int(patience),
         )
         super().__init__(config)
-        self._state = state
+        self._service = service
         self._drain_seconds = settings.drain_seconds
         self._failed_at: float | None = None
         self._drain_until = float("inf")
 
     async def on_tick(self, counter: int) -> bool:
-        if self._state.error is not None:
+        if self._service.error is not None:
             self._failed_at = self._failed_at or time.monotonic()
             self.should_exit |= time.monotonic() - self._failed_at > _LINGER_SECONDS
         return await super().on_tick(counter)
@@ -94,8 +95,7 @@ class Server(uvicorn.Server):
         while not draining.done() and time.monotonic() < self._drain_until:
             await asyncio.wait([draining], timeout=0.1)
             self._close_watchers()
-        if self._state.engine is not None:
-            await asyncio.to_thread(self._state.engine.close)
+        await self._service.close()
         await draining
 
     def _close_watchers(self) -> None:
@@ -105,25 +105,37 @@ class Server(uvicorn.Server):
                 connection.transport.close()
 
 
-def _load(state: EngineState, load: "Callable[[Progress], Engine]", settings: ServerSettings, address: str) -> None:
-    def load_and_settle(progress: Progress) -> "Engine":
-        engine = load(progress)
-        warm_up_text(engine)
-        # A full collection walks all that torch and Gradio imported, and would stall every stream for 100 ms or more.
-        gc.collect()
-        gc.freeze()
-        return engine
+class Server(DrainingServer):
+    """Of one engine."""
 
-    state.load(load_and_settle)
+    def __init__(self, settings: ServerSettings, state: EngineState) -> None:
+        super().__init__(settings, state, create_app(settings, state))
+
+
+def load_and_settle(load: "Callable[[Progress], Engine]", progress: Progress) -> "Engine":
+    engine = load(progress)
+    warm_up_text(engine)
+    freeze_garbage_collector()
+    return engine
+
+
+def freeze_garbage_collector() -> None:
+    """A full collection walks all that torch, Gradio or Ray imported, and would stall every stream for 100 ms."""
+    gc.collect()
+    gc.freeze()
+
+
+def _load(state: EngineState, load: "Callable[[Progress], Engine]", settings: ServerSettings, address: str) -> None:
+    state.load(partial(load_and_settle, load))
     if state.engine is not None:
         info = state.engine.info
         playground = "" if settings.ui is None else f"playground at {address}, "
         _log.info("Ready: %s on %s (%s); %sAPI at %s/v1", info.model, info.backend, info.device, playground, address)
 
 
-def _log_to_stderr() -> None:
-    """Only where the caller has not set logging up."""
+def prepare_process() -> None:
+    sys.setswitchinterval(_SWITCH_SECONDS)
     package = logging.getLogger("monokernel")
-    if not package.hasHandlers():
+    if not package.hasHandlers():  # The caller may have set logging up.
         package.addHandler(logging.StreamHandler())
         package.setLevel(logging.INFO)

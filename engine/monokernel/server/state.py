@@ -1,13 +1,28 @@
 """The engine as the routes see it: loading, ready or failed."""
 
+import asyncio
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from ..options import Progress
 from .api.core.errors import UnavailableError
 
 if TYPE_CHECKING:
     from ..runtime.engine import Engine
+
+
+class Service(Protocol):
+    """What a server runs for: one engine, or a pool of replicas."""
+
+    @property
+    def loaded(self) -> bool: ...
+
+    @property
+    def error(self) -> Exception | None:
+        """Why this process will never answer again."""
+
+    async def close(self) -> None:
+        """Cuts the answers in progress short."""
 
 
 class EngineState:
@@ -19,8 +34,12 @@ class EngineState:
         self._load_error: Exception | None = None
 
     @property
+    def loaded(self) -> bool:
+        return self.engine is not None
+
+    @property
     def error(self) -> Exception | None:
-        """Why this process will never answer again: the load failed, or the device was lost."""
+        """The load failed, or the device was lost."""
         return self._load_error if self.engine is None else self.engine.failure
 
     def load(self, load: "Callable[[Progress], Engine]") -> None:
@@ -36,6 +55,10 @@ class EngineState:
         if self.engine is None:
             raise UnavailableError(f"The model is still loading ({self.progress[0]}).")
         return self.engine
+
+    async def close(self) -> None:
+        if self.engine is not None:
+            await asyncio.to_thread(self.engine.close)
 
     def _report(self, stage: str, done: int, total: int) -> None:
         self.progress = (stage, done, total)

@@ -1,3 +1,5 @@
+import socket
+import sys
 from pathlib import Path
 
 import pytest
@@ -85,12 +87,38 @@ def test_the_key_comes_from_the_flag_before_the_environment(cli, served, monkeyp
         (["--no-ui", "--learn-requests"], "need --learn"),
         (["--no-ui", "--learn", "--drafter", "none"], "leave out --drafter"),
         (["--no-ui", "--learn", "--learn-code", "nowhere"], "nowhere is not a folder"),
+        (["--ray-address", "127.0.0.1:1"], "needs --replicas"),
+        (["--replicas", "2", "--learn"], "teaches one engine"),
+        (["--replicas", "2", "--prompts", "mine.toml"], "--replicas leaves out"),
+        (["--replicas", "2", "--host", "0.0.0.0"], "--allow-no-key"),
+        (["--replicas", "2", "--ray-address", "ray://127.0.0.1:1"], "HOST:PORT"),
     ],
 )
 def test_bad_options_are_refused_before_anything_starts(cli, served, arguments, cause):
     run = cli("serve", *arguments)
     assert (run.status, served) == (1, [])
     assert cause in run.err
+
+
+def test_replicas_without_ray_name_the_extra(cli, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    run = cli("serve", "--replicas", 2)
+    assert run.status == 1
+    assert ".[replicas]" in run.err
+
+
+def test_a_cluster_that_does_not_answer_is_named_at_once(cli):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{deaf.getsockname()[1]}"
+        run = cli("serve", "--replicas", 2, "--ray-address", address)
+    assert run.status == 1
+    assert f"No Ray cluster answers at {address}" in run.err
+
+
+def test_only_replicas_that_start_import_ray(python):
+    program = "import sys, monokernel.cli.commands.serve, monokernel.server.replicas; sys.exit('ray' in sys.modules)"
+    assert python("-c", program).wait(120) == 0
 
 
 def test_app_py_is_serve_and_reports_a_bad_model_without_a_traceback(python, tmp_path):

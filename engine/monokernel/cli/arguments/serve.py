@@ -28,6 +28,11 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--allow-host", action="append", default=[], metavar="NAME", help="another name of this server; repeatable")
     text = "a site whose pages may call the server, such as http://localhost:3000; repeatable"
     add("--allow-origin", action="append", default=[], metavar="ORIGIN", help=text)
+    add = parser.add_argument_group("replicas").add_argument
+    text = "run N engines on Ray Serve, with a GPU each, behind this address; there is then no playground"
+    add("--replicas", type=at_least(1), metavar="N", help=text)
+    text = "the Ray cluster to run them on, of which this machine is a node (default: a private one on this machine)"
+    add("--ray-address", metavar="HOST:PORT", help=text)
     add = parser.add_argument_group("learning").add_argument
     text = "teach a drafter for this many idle minutes, then use it; a request pauses it (default: %(const)s)"
     add("--learn", type=minutes, nargs="?", const=MINUTES, metavar="N", help=text)

@@ -3,6 +3,7 @@
 import os
 from argparse import Namespace
 from contextlib import ExitStack
+from functools import partial
 from typing import TYPE_CHECKING
 
 from ...errors import MonokernelError
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 
 
 def run(args: Namespace) -> int:
+    _check_replicas(args)
     settings = ServerSettings(
         host=args.host,
         port=args.port,
@@ -30,11 +32,15 @@ def run(args: Namespace) -> int:
     )
 
     code, learning = _code_to_learn(args), ExitStack()
+    if args.replicas:
+        from ...server.replicas import Placement, serve_replicas
+
+        keyless = Namespace(**{**vars(args), "api_key": None})  # These travel through the cluster.
+        serve_replicas(settings, partial(_load, keyless), Placement(args.replicas, args.ray_address, _count_gpus))
+        return 0
 
     def load(progress: Progress) -> "Engine":
-        from .loading import load_engine  # The port answers while torch is still being imported.
-
-        engine = load_engine(args, progress, max_batch=args.max_batch, max_queue=args.max_queue)
+        engine = _load(args, progress)
         if args.learn:
             from ...learn.idle import IdleLearner
             from ...learn.lesson import Lesson
@@ -48,6 +54,25 @@ def run(args: Namespace) -> int:
     return 0
 
 
+def _load(args: Namespace, progress: Progress) -> "Engine":
+    from .loading import load_engine  # The port answers while torch is still being imported.
+
+    return load_engine(args, progress, max_batch=args.max_batch, max_queue=args.max_queue)
+
+
+def _count_gpus() -> int:
+    import torch
+
+    return torch.cuda.device_count()
+
+
+def _check_replicas(args: Namespace) -> None:
+    if args.ray_address is not None and not args.replicas:
+        raise MonokernelError("--ray-address needs --replicas.")
+    if args.replicas and args.learn:
+        raise MonokernelError("--learn teaches one engine; run `monokernel learn` before serving with --replicas.")
+
+
 def _code_to_learn(args: Namespace) -> list[SourceFile]:
     """Once the options for learning are seen to go together."""
     if not args.learn and (args.learn_code or args.learn_requests):
@@ -58,9 +83,10 @@ def _code_to_learn(args: Namespace) -> list[SourceFile]:
 
 
 def _ui_settings(args: Namespace) -> "UiSettings | None":
-    if args.no_ui:
+    if args.no_ui or args.replicas:
         if args.prompts or args.race_lane:
-            raise MonokernelError("--prompts and --race-lane are for the playground, which --no-ui leaves out.")
+            flag = "--no-ui" if args.no_ui else "--replicas"
+            raise MonokernelError(f"--prompts and --race-lane are for the playground, which {flag} leaves out.")
         return None
     from ...server.playground.settings import UiSettings
 

@@ -11,7 +11,6 @@ import logging
 import operator
 import os
 import shutil
-import socket
 import subprocess
 import sys
 import tempfile
@@ -23,6 +22,7 @@ from itertools import pairwise, takewhile
 from pathlib import Path
 from typing import Any
 
+from isolation import isolate
 from paced import PacedBackend, paced_engine
 
 from monokernel import Request
@@ -203,18 +203,11 @@ def try_agent(name: str, program: str, address: str, model: ScriptedModel) -> bo
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("agents", nargs="*", metavar="AGENT", help=f"of {', '.join(AGENTS)} (default: all)")
-    parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     programs = {name: shutil.which(name) if name in AGENTS else None for name in args.agents or AGENTS}
     if missing := [name for name, program in programs.items() if program is None]:
         parser.error(f"not a known agent on PATH: {', '.join(missing)}")
-    if not args.isolated:
-        ScriptedModel().engine.close()  # The tokenizer is downloaded while there is a network.
-        isolated = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else []), sys.executable, *sys.argv]
-        return subprocess.run([*isolated, "--isolated"], env={**os.environ, "HF_HUB_OFFLINE": "1"}).returncode
-    if [name for _, name in socket.if_nameindex()] != ["lo"]:
-        raise SystemExit("The network namespace has more than loopback, so no agent is run.")
-    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    isolate()
     logging.basicConfig(format="  %(message)s", stream=sys.stdout)
     logging.getLogger("monokernel").setLevel(logging.INFO)
     model = ScriptedModel()

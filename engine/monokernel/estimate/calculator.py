@@ -9,11 +9,13 @@ from ..backends.ngram.proposer import MAX_STEP_TOKENS
 from ..errors import RequestError
 from ..gpus import Card
 from ..model.memory import remedy
-from ..options import ESTIMATE_CONTEXT, MOST_GPUS
+from ..options import ESTIMATE_CONTEXT, MOST_GPUS, WEIGHT_FORMATS
 from .costs import EXCHANGE_SECONDS, fit, fixed_seconds, token_seconds
 from .measurements import Row, Speculation, read_speculations
-from .sizes import Sizes, formats_of, sizes_of
+from .sizes import Sizes, formats_of, requantises, sizes_of
 from .subjects import Subject, of_shape
+
+_REQUANTISED = "This checkpoint is quantised already, and nothing is quantised twice: load its 16-bit release."
 
 
 @dataclass(frozen=True)
@@ -97,7 +99,11 @@ class Calculator:
             measured_tokens_per_second=row.tokens_per_second if row else None,
             projection=row is None,
             not_run=dict(self._not_run(subject, card, gpus, refusal)),
-            notes=[*self._notes(subject, sizes, card, row), *([_speculation_note(like, step_cost)] if like else [])],
+            notes=[
+                *self._notes(subject, sizes, card, row),
+                *([_speculation_note(like, step_cost)] if like else []),
+                *([_REQUANTISED] if requantises(subject.model, weights) else []),
+            ],
             tokens_per_step=tokens_per_step,
             step_cost=step_cost,
         )
@@ -170,12 +176,8 @@ def _check(subject: Subject, gpus: int, weights: str | None, context: int, token
         raise RequestError(f"gpus is {gpus}; use 1 to {MOST_GPUS}", "gpus")
     if not 1 <= context <= subject.model.max_positions:
         raise RequestError(f"context is {context}; this model takes up to {subject.model.max_positions}", "context")
-    if weights is not None and weights not in (formats := formats_of(subject.model)):
-        raise RequestError(
-            f"weights is {weights}, and this model takes only {' or '.join(formats)}, since nothing is quantised "
-            "twice; leave the option out, or use the 16-bit release",
-            "weights",
-        )
+    if weights not in (None, *WEIGHT_FORMATS):
+        raise RequestError(f"weights is {weights}; use {' or '.join(WEIGHT_FORMATS)}, or leave it out", "weights")
 
 
 def _needed(sizes: Sizes, gpus: int) -> int:

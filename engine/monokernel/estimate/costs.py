@@ -37,7 +37,7 @@ def amounts(sizes: Sizes, card: Card, gpus: int = 1) -> Terms:
         hand_offs=_HAND_OFFS * sizes.layers + sizes.routed_layers + long_layers,
         weights=sizes.weight_bytes_per_token / card.bandwidth / gpus,
         unpacking=(2 * sizes.active_parameters - sizes.weight_bytes_per_token) / gpus,
-        cache=sizes.kv_bytes_per_token / card.bandwidth / gpus,
+        cache=(sizes.kv_bytes_per_token + 2 * sizes.state_bytes) / card.bandwidth / gpus,
         routing=sizes.routed_layers,
     )
 

@@ -1,4 +1,4 @@
-"""config.json -> Outline, for a decoder that we don't run. It reads the settings that most families share."""
+"""config.json -> Outline, for a family that the loader has no reader for. It reads the settings that most share."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 from ..errors import ModelError
 from ..model.config import Config
 from ..model.families import FAMILIES
+from ..model.families.common import all_but_every
 from ..model.spec import Format
 from .sizes import Outline
 
@@ -22,7 +23,7 @@ _SYNONYMS = {
     "num_experts": ("num_local_experts", "n_routed_experts", "moe_num_experts"),
     "num_experts_per_tok": ("experts_per_token", "moe_k", "moe_topk", "top_k_experts"),
     "n_shared_experts": ("num_shared_experts", "moe_num_shared_experts"),
-    "first_k_dense_replace": ("num_dense_layers",),
+    "first_k_dense_replace": ("num_dense_layers", "moe_layer_start_index"),
     "shared_expert_intermediate_size": ("shared_intermediate_size",),
     "hidden_act": ("hidden_activation", "activation_function", "activation"),
 }
@@ -30,7 +31,16 @@ _SYNONYMS = {
 _UNREAD = (
     *("mamba", "ssm_", "state_size", "linear_attn", "conv_", "hybrid_", "block_configs", "ffn_config", "attn_config"),
     *("o_lora_rank", "hidden_size_per_layer", "interleave_moe", "zero_expert", "attention_types", "block_types"),
+    *("attn_output_gate", "per_layer_config", "global_head_dim", "attention_k_eq_v", "num_kv_shared_layers"),
 )
+# No setting gives these away, but an outline misses transformers' count of their parameters by more than 2%.
+_MISFITS = {
+    *("afmoe", "axk2", "beam", "cpmant", "ctrl", "dots3_note", "flint", "git", "hrm", "hy_v4", "jetmoe", "kolibri1_1"),
+    *("mimo_v2_flash", "minicpm5_moe", "modernbert-decoder", "moshi", "qwen4", "qwen4_moe", "xlnet"),
+    *("gemma4", "gemma4_unified", "gemma4_unified_assistant", "qwen3_5", "qwen3_5_moe", "qwen3_next"),
+}
+# Every so many layers, one has no window. These families' older configs don't say so.
+_FULL_EVERY = {"cohere2": 4, "gemma2": 2, "gemma3_text": 6, "vaultgemma": 2}
 _DECODERS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 _FULL, _SLIDING, _LINEAR = "full_attention", "sliding_attention", "linear_attention"
 
@@ -106,6 +116,8 @@ def _check_decoder(whole: Config, config: Config) -> None:
         raise whole.wrong("architectures", "a causal language model, such as LlamaForCausalLM")
     if whole.get("is_encoder_decoder"):
         raise whole.wrong("is_encoder_decoder", "false: only decoders can be sized")
+    if {str(each.get("model_type")).removesuffix("_text") for each in (whole, config)} & _MISFITS:
+        raise ModelError(f"{whole.source}: this family's layers can't be sized from the usual settings")
     if key := next((key for key in config.values if key.startswith(_UNREAD) and config.get(key)), None):
         raise ModelError(f"{config.source}: {key[:80]} describes layers that can't be sized from the usual settings")
 
@@ -118,6 +130,8 @@ def _attention(config: Config, hidden: int) -> tuple[int, int]:
         plain, value = config.integer("qk_nope_head_dim"), config.integer("v_head_dim")
         q_rank, q_dim = config.integer("q_lora_rank", 0, minimum=0), heads * (plain + turned)
         queries = q_rank * (hidden + q_dim) or hidden * q_dim
+        index_heads, index_dim = (config.integer(f"index_{key}", 0, minimum=0) for key in ("n_heads", "head_dim"))
+        queries += index_heads * (index_dim * q_rank + hidden) + index_dim * hidden  # Sparse attention's indexer.
         return queries + hidden * (rank + turned + heads * value) + rank * heads * (plain + value), rank + turned
     head_dim = config.integer("head_dim", hidden // heads)
     one = config.get("multi_query") and not config.get("new_decoder_architecture")
@@ -133,9 +147,11 @@ def _linear_attention(config: Config, hidden: int) -> int:
 
 
 def _gated(config: Config) -> bool:
-    """Configs don't say. A gate goes with SiLU, and in Gemma and our own families with any activation."""
+    """Configs don't say. A gate goes with SiLU, and in Gemma, BitNet and our own families with any activation."""
     family, activation = str(config.get("model_type")), str(config.get("hidden_act", "gelu"))
-    if family in FAMILIES or "gemma" in family or activation in ("silu", "swish") or activation.endswith("glu"):
+    if family in (*FAMILIES, "bitnet") or "gemma" in family:
+        return True
+    if activation in ("silu", "swish") or activation.endswith("glu"):
         return True
     if "elu" not in activation:
         raise config.wrong("hidden_act", "silu, or a kind of gelu, relu or glu")
@@ -150,11 +166,25 @@ def _routed_layers(config: Config, layers: int) -> int:
 
 
 def _windows(config: Config, layers: int) -> tuple[int, ...]:
-    """Of the layers that have a KV cache. A window counts only where the config says which layers have it."""
-    linear = any(key.startswith("linear_") for key in config.values)
-    every = config.integer("full_attention_interval", None if linear and not config.get("layer_types") else 1)
-    kinds = config.get("layer_types", [_LINEAR if (index + 1) % every else _FULL for index in range(layers)])
+    """Of the layers that have a KV cache."""
+    kinds = config.get("layer_types") or _usual_kinds(config, layers)
     if not isinstance(kinds, list) or [str(kind).endswith("attention") for kind in kinds] != [True] * layers:
         raise config.wrong("layer_types", f"{layers} kinds of attention")
     window = config.integer("sliding_window", 0, minimum=0) if _SLIDING in kinds else 0
     return tuple(window if kind == _SLIDING else 0 for kind in kinds if kind != _LINEAR)
+
+
+def _usual_kinds(config: Config, layers: int) -> list[str]:
+    """As in transformers, a window that nothing confines to some layers is in all."""
+    if config.get("full_attention_interval") or any(key.startswith("linear_") for key in config.values):
+        kind, every = _LINEAR, config.integer("full_attention_interval")
+    elif not config.get("sliding_window") or config.get("use_sliding_window") is False:
+        return [_FULL] * layers
+    elif config.get("use_sliding_window"):
+        raise config.wrong("layer_types", "a list that says which layers have the window")
+    elif isinstance(pattern := config.get("sliding_window_pattern"), str) and pattern:  # Such as "LLLG".
+        return [_SLIDING if pattern[index % len(pattern)] == "L" else _FULL for index in range(layers)]
+    else:
+        usual = _FULL_EVERY.get(str(config.get("model_type")), layers + 1)
+        kind, every = _SLIDING, config.integer("sliding_window_pattern", usual)
+    return [kind if each else _FULL for each in all_but_every(every, layers)]

@@ -1,5 +1,6 @@
 """All that an estimate needs to know of a model, in one weight format and at one context."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import cast
 
@@ -36,6 +37,7 @@ class Sizes:
     active_parameters: int
     weight_bytes_per_token: int
     kv_bytes_per_token: int
+    state_bytes: int  # Of recurrent layers. A token reads it and writes it.
     layers: int
     routed_layers: int
     attended: tuple[int, ...]  # Positions, for each layer that has a KV cache.
@@ -49,25 +51,33 @@ def formats_of(model: ModelSpec | Outline) -> tuple[str, ...]:
     return WEIGHT_FORMATS if isinstance(model, Outline) else open_formats(model)
 
 
+def requantises(model: ModelSpec | Outline, weights: str | None) -> bool:
+    """Loading would refuse that, so the sizes are those of the 16-bit release in this format."""
+    return weights is not None and weights not in formats_of(model)
+
+
 def sizes_of(model: ModelSpec | Outline, weights: str | None, context: int) -> Sizes:
     if isinstance(model, ModelSpec):
-        return _of_spec(quantised_spec(model, weights), context)
+        stored = replace(model, layer_format=None).with_experts(format=None) if requantises(model, weights) else model
+        return _of_spec(quantised_spec(stored, weights), model.parameters, context)
     if format := cast(Format | None, weights):
         experts = "mxfp4" if model.expert_format == "mxfp4" else format
         model = replace(model, layer_format=format, expert_format=experts, head_format="fp8")
     return _of_outline(model, context)
 
 
-def _of_spec(spec: ModelSpec, context: int) -> Sizes:
+def _of_spec(spec: ModelSpec, parameters: int, context: int) -> Sizes:
+    """`parameters` are the model's own: a quantised spec holds a tied head twice."""
     return Sizes(
         weights=weights_name(spec, "float16" if spec.dtype == "float16" else "bfloat16"),
-        parameters=spec.parameters,
+        parameters=parameters,
         active_parameters=spec.parameters_per_token,
         weight_bytes_per_token=spec.weight_bytes_per_token(),
         kv_bytes_per_token=2 * spec.kv_values_per_token(context - 1),
+        state_bytes=4 * spec.state_values,
         layers=len(spec.layers),
         routed_layers=sum(layer.experts is not None for layer in spec.layers),
-        attended=_attended(spec.windows, context),
+        attended=_attended([each.mixer.window for each in spec.layers if each.mixer.cached_values], context),
         held_bytes=spec.weight_bytes + memory.cache_bytes(spec, context),
         working_bytes=memory.working_bytes(spec),
         widening=widening_note(spec),
@@ -85,6 +95,7 @@ def _of_outline(model: Outline, context: int) -> Sizes:
         active_parameters=model.dense + chosen + model.head,
         weight_bytes_per_token=dense_bytes + matrix_bytes(chosen, model.expert_format),
         kv_bytes_per_token=2 * model.cached * sum(attended),
+        state_bytes=0,
         layers=model.layers,
         routed_layers=model.routed_layers,
         attended=attended,
@@ -93,5 +104,5 @@ def _of_outline(model: Outline, context: int) -> Sizes:
     )
 
 
-def _attended(windows: tuple[int, ...], context: int) -> tuple[int, ...]:
+def _attended(windows: Sequence[int], context: int) -> tuple[int, ...]:
     return tuple(min(context, window or context) for window in windows)

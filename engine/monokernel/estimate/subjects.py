@@ -8,6 +8,7 @@ from ..errors import BackendError, ModelError, RequestError
 from ..gpus import Card
 from ..model.config import Config
 from ..model.families import FAMILIES, read_spec
+from ..model.families.wrappers import WRAPPERS, text_config, unwrap
 from ..model.precision import quantised_spec
 from ..model.presets import SHAPES
 from ..model.spec import ModelSpec
@@ -15,6 +16,12 @@ from .foreign import MOST_LAYERS, read_outline, stored_formats
 from .sizes import Outline
 
 _USUAL_LAYERS = "Its sizes are those of a usual decoder with these settings, without any image or audio encoder."
+_DENSE_INSTEAD = " Its sparse attention is counted as if it read the whole KV cache."
+# The loader refuses some values of these, and none changes a count of parameters or of cached values.
+_SIZELESS = (
+    *("quantization", "compression_config", "dtype", "torch_dtype", "rope_", "partial_rotary_factor", "hidden_act"),
+    *("attn_logit_softcapping", "scoring_func", "topk_", "n_group", "swiglu_", "use_bidirectional_attention"),
+)
 
 
 @dataclass(frozen=True)
@@ -27,7 +34,7 @@ class Subject:
     @property
     def shape(self) -> str | None:
         """The name under which it may have been measured."""
-        return next((name for name, spec in SHAPES.items() if spec == self.model), None)
+        return next((name for name, spec in SHAPES.items() if spec == self.model and not self.obstacle), None)
 
     def refusal_on(self, card: Card, weights: str | None) -> str | None:
         """Why the kernel's plan fails for this card and format, where it runs the model on others."""
@@ -91,13 +98,31 @@ def of_config(name: str, config: Config) -> Subject:
     try:
         return of_spec(name, read_spec(config))
     except ModelError as error:
-        ours, refusal = family in FAMILIES, error
-    obstacle = "monokernel does not run it" if ours else f"monokernel does not run the {family[:80]} family"
+        refusal = error
+    ours = family in FAMILIES or family in WRAPPERS
+    obstacle = f"The kernel does not run it: {refusal}" if ours else f"The kernel does not run the {family[:80]} family"
+    if spec := _nearest_spec(config):
+        return Subject(name, spec, f"{obstacle}.")
     try:
         outline = read_outline(config)
     except ModelError as error:
-        raise refusal if ours else ModelError(f"{obstacle}, and can't size this model: {error}") from None
-    return Subject(name, outline, f"{obstacle}: {refusal}." if ours else f"{obstacle}.", _USUAL_LAYERS)
+        raise (
+            refusal if ours else ModelError(f"{obstacle}, and the calculator can't size this model: {error}")
+        ) from None
+    return Subject(name, outline, f"{obstacle}.", _USUAL_LAYERS + _DENSE_INSTEAD * bool(config.get("index_topk")))
+
+
+def _nearest_spec(whole: Config) -> ModelSpec | None:
+    """That of the same sizes, for a variant of a family that the loader reads, in a wrapper that it may not know."""
+    try:
+        if (config := text_config(whole)) is whole and whole.get("text_config"):
+            config = unwrap(whole, family="", tied=False)
+        kept = {key: value for key, value in config.values.items() if not key.startswith(_SIZELESS)}
+        spec = read_spec(Config(kept, config.source))
+        layers, experts = stored_formats(config)
+    except ModelError:
+        return None
+    return replace(spec, layer_format=layers).with_experts(format=experts)
 
 
 def _as_deepseek_v4(config: Config) -> Subject | None:

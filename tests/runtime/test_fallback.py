@@ -16,6 +16,7 @@ from monokernel.runtime.internals import loaded_model
 from monokernel.server.state import EngineState
 from tests.server.live import running
 from tests.support.checkpoints import TINY, edit_json
+from tests.support.families import save_case
 from tests.support.tokenizer import save_tokenizer, toy_tokenizer
 
 SMALL = {key: TINY[key] for key in ("hidden_size", "num_hidden_layers", "vocab_size", "bos_token_id", "eos_token_id")}
@@ -25,7 +26,7 @@ MODELS = {
     "olmo2": TINY,
     "granite": TINY | {"residual_multiplier": 0.3, "logits_scaling": 4.0},
     "mamba": SMALL | {"initializer_range": 1.0},
-    "jamba": TINY | {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 2, "use_mamba_kernels": False},
+    "bamba": TINY | {"attn_layer_indices": [1], "mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 8},
     "llama": TINY | {"hidden_act": "relu2"},
 }
 PROMPT = [7 * index % 256 for index in range(1, 21)]
@@ -65,7 +66,19 @@ def test_the_text_is_transformers_own_and_the_note_says_why(family, tmp_path):
         assert engine.info.context == {"gpt2": 900, "mamba": 32_768}.get(family, 1024)
         assert ("relu2" if family == "llama" else family) in engine.info.note
         assert "slow" in engine.info.note
-        assert "no use for" not in engine.info.note
+        assert not any(words in engine.info.note for words in ("no use for", str(tmp_path)))
+
+
+@pytest.mark.parametrize(
+    ("case", "wrapper"), [("qwen3_5", "qwen3_5"), ("gemma3", "gemma3"), ("ministral3", "mistral3")]
+)
+def test_as_a_baseline_it_runs_our_newer_families_in_their_wrappers(case, wrapper, tmp_path):
+    save_case(tmp_path, case, wrapper=wrapper, dtype=torch.float32)
+    request = Request(PROMPT, max_tokens=12, ignore_eos=True)
+    with Engine.load(tmp_path, backend="transformers") as theirs, Engine.load(tmp_path, backend="pytorch") as ours:
+        assert theirs.generate(request).token_ids == ours.generate(request).token_ids
+        assert (theirs.info.backend, loaded_model(theirs).spec) == ("transformers", loaded_model(ours).spec)
+        assert "kernel lacks" not in (theirs.info.note or "")
 
 
 def test_a_token_reads_only_its_active_experts(mixtral):

@@ -29,7 +29,7 @@ from ..weights.drafter_store import DrafterChoice
 from ..weights.hub import Source, locate
 from ..weights.quantised_checkpoint import open_checkpoint
 from ..weights.random import RandomWeights
-from .fallback import Fallback
+from .fallback import Fallback, build_baseline, needs_own_class
 from .generation import Generation
 from .info import Info
 from .preflight import as_likely_stored, check_foreign_memory, check_memory
@@ -126,9 +126,9 @@ class Engine:
             context = select.choose_context(fallback.spec, context)
             check_foreign_memory(str(model), fallback.spec)
             text, defaults = _read_text(source, chat_template)
-            built, notes = fallback.build(source, context, progress)
+            built, why = fallback.build(source, context, progress)
             source.mark_whole()
-            return make(built, text, fallback.spec, defaults=defaults, note=" ".join(notes))
+            return make(built, text, fallback.spec, defaults=defaults, note=why)
         check_format(weights, spec.layer_format)
         context = select.choose_context(spec, context)
         check_memory(str(model), as_likely_stored(spec), backend, weights, context)
@@ -138,7 +138,10 @@ class Engine:
         source.mark_whole()
         check_memory(str(model), stored.spec, backend, weights, context)
         learned, tensors = drafters.load(source, stored), quantise(stored, weights)
-        built, note = select.build(backend, tensors, context, progress, speculate, max_batch, drafter=learned)
+        if needs_own_class(backend, tensors.spec):
+            built, note = build_baseline(config, source, context, progress)
+        else:
+            built, note = select.build(backend, tensors, context, progress, speculate, max_batch, drafter=learned)
         stored_format = weights_name(stored.spec, built.dtype)
         return make(built, text, tensors.spec, defaults=defaults, stored_format=stored_format, note=note)
 

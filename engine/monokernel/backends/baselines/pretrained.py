@@ -24,6 +24,7 @@ from ..failures import explain
 # These can name code to fetch, as can the private keys that mirror them.
 _CODE_KEYS = ("auto_map", "attn_implementation", "experts_implementation", "transformers_weights")
 _POSITION_KEYS = ("max_position_embeddings", "max_seq_len")
+_ACTIVE_KEYS = ("num_experts_per_tok", "moe_topk", "top_k_experts")
 _CLASSES: Any = (transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING)
 
 
@@ -40,8 +41,9 @@ class Pretrained:
                 raise ModelError("transformers would run only its BF16 or FP16 release, and this one is quantised")
             if type(layers := part.get("num_hidden_layers")) is int and layers > MOST_LAYERS:
                 raise part.wrong("num_hidden_layers", f"at most {MOST_LAYERS:,}")
-        values = json.loads(read_text(Path(config.source)), object_hook=_without_code)  # It tells 2.0 from 2.
         try:
+            # Read again, since transformers tells 2.0 from 2.
+            values = json.loads(read_text(Path(config.source)), object_hook=_settings)
             with _quiet(), torch.device("meta"):
                 whole = transformers.CONFIG_MAPPING[family].from_dict(values)
                 self._kind, self._config = _decoder(whole)
@@ -76,7 +78,9 @@ class Pretrained:
             raise explain(error)  # noqa: B904 - explain() sets the cause
 
 
-def _without_code(values: dict[str, Any]) -> dict[str, Any]:
+def _settings(values: dict[str, Any]) -> Any:
+    if "__float__" in values:  # How transformers saves infinity.
+        return float(values["__float__"])
     return {key: each for key, each in values.items() if key not in _CODE_KEYS and key[:1] != "_"}
 
 
@@ -96,7 +100,7 @@ def _spec(model: Any, whole: Any) -> ForeignSpec:
     text, decoder = whole.get_text_config(), model.get_decoder()
     head = model.get_output_embeddings().weight
     read, apart = head.numel(), {head, model.get_input_embeddings().weight}
-    active = getattr(text, "num_experts_per_tok", None)
+    active = next(filter(None, (getattr(text, key, None) for key in _ACTIVE_KEYS)), None)
     for name, each in decoder.named_parameters():
         if each not in apart:
             routed = isinstance(active, int) and each.ndim == 3 and "expert" in name

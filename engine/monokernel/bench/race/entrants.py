@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ...model.features import features
 from ...options import WEIGHT_FORMATS
 from ...runtime.info import Info
 from ...runtime.internals import loaded_model
@@ -64,7 +65,7 @@ def _obstacles(info: Info, spec: ModelSpec | None) -> dict[str, str | None]:
         "compiled": "needs a GPU for its CUDA graphs" if info.device == "CPU" else None,
         "transformers": None if find_spec("transformers") else "is not installed (pip install transformers)",
     }
-    if spec is None:
+    if spec is None or features(spec):
         obstacles["compiled"] = "does not run this model"
     elif spec.experts:
         obstacles["compiled"] = "does not run mixtures of experts"

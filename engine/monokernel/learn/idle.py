@@ -23,6 +23,7 @@ from ..runtime.engine import Engine
 from ..runtime.internals import is_idle, loaded_model, swap_drafter, watch
 from ..text.messages import normalise
 from ..weights.drafter_store import DrafterChoice
+from ..weights.mtp import MTP
 from ..weights.quantised_checkpoint import open_checkpoint
 from . import background
 from .code import holds_a_secret
@@ -59,6 +60,10 @@ class IdleLearner:
         drafts = info.speculation and (info.backend != "pytorch" or info.one_pass)
         if not (drafts and isinstance(model.backend, DraftingBackend) and model.source and model.spec):
             self._say(f"Not learning: here the {info.backend} backend can't use a drafter.")
+            self._from_requests = False
+            return
+        if info.drafter == MTP:  # Minutes of learning would put a weaker one in its place.
+            self._say(f"Not learning: {MTP} is its drafter.")
             self._from_requests = False
             return
         try:

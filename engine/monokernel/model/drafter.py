@@ -1,10 +1,10 @@
-"""A learned drafter's architecture, which is EAGLE-3's.
+"""A learned drafter's architecture, which is EAGLE-3's, or that of a model's own multi-token prediction (MTP) layer.
 
 Its position p takes a state and the token at p + 1, and scores the token at p + 2. The state is `fc` of the target's
 hidden states at p where the target has seen p, and otherwise the drafter's own output at p - 1.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Any, Literal
 
@@ -15,6 +15,7 @@ from .families.common import read_window, read_windows
 from .spec import LayerSpec, ModelSpec, Shapes
 
 ROPE_THETA = 10_000  # Of the drafters that we train.
+_MTP_VOCAB = 32_768  # The whole head would cost a draft more than its layer does.
 _TAPS = "eagle_aux_hidden_state_layer_ids"
 
 
@@ -22,22 +23,38 @@ _TAPS = "eagle_aux_hidden_state_layer_ids"
 class DrafterSpec:
     hidden: int
     target_hidden: int  # It differs from `hidden` only in a drafter with its own embedding.
-    layer: LayerSpec  # Dense, and without sinks. Its `rms_eps` is that of every norm.
+    layer: LayerSpec  # But for MTP, dense attention without sinks. Its `rms_eps` is that of every norm.
     vocab: int  # Rows of the head.
     taps: tuple[int, ...]  # The target's layers whose outputs `fc` reads, ascending. The last is before the final norm.
     tap_norm: Literal["each", "joint"] | None = None  # An RMSNorm before `fc`: of each tap, or of all as one vector.
     norm_before_residual: bool = False  # The residual starts as the normed state, not as the state.
     feed_normed: bool = False  # The next state is the output after the final norm, not before it.
     head_norm: bool = True  # The head reads the output after the final norm, not before it.
+    # The state is the one tap after `tap_norm`. `fc` makes the residual from the normed embedding and then the normed
+    # state, and the layer is an ordinary one.
+    mtp: bool = False
 
     def matrices(self) -> Shapes:
-        """In the order of use. `fc` is read once a decode step, and the others once a draft."""
+        """In the order of use. EAGLE-3's `fc` is read once a decode step, and the others once a draft."""
+        if self.mtp:
+            own = self.layer.matrices(self.hidden)
+            return {"fc": (self.hidden, 2 * self.hidden), **own, "head": (self.vocab, self.hidden)}
         own = self.layer.matrices(self.hidden) | {"qkv": (self.layer.attention.qkv_dim, 2 * self.hidden)}
         return {"fc": (self.hidden, len(self.taps) * self.target_hidden), **own, "head": (self.vocab, self.hidden)}
 
     @property
     def parameters(self) -> int:
         return sum(map(prod, self.matrices().values()))
+
+
+def mtp_spec(target: ModelSpec) -> DrafterSpec | None:
+    """In a family that has one, it is like the model's last attention layer, with experts if the model has any."""
+    layer = next((layer for layer in reversed(target.layers) if layer.rope), None)
+    if not (target.names.mtp and layer):
+        return None
+    layer = replace(layer, ffn=replace(target.experts, format=None)) if target.experts else layer
+    vocab, taps = min(target.vocab, _MTP_VOCAB), (len(target.layers) - 1,)
+    return DrafterSpec(target.hidden, target.hidden, layer, vocab, taps, "each", feed_normed=True, mtp=True)
 
 
 def read_drafter_spec(config: Config, target: ModelSpec) -> DrafterSpec:

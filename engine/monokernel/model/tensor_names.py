@@ -24,6 +24,17 @@ _TENSORS = {
 
 
 @dataclass(frozen=True)
+class MtpNames:
+    """The modules of a multi-token prediction layer."""
+
+    layer: str
+    fc: str
+    embedding_norm: str
+    state_norm: str
+    final_norm: str
+
+
+@dataclass(frozen=True)
 class TensorNames:
     """Modules, to which a checkpoint adds `.weight`, `.bias` or a quantiser's suffixes."""
 
@@ -31,7 +42,7 @@ class TensorNames:
     final_norm: str = "model.norm"
     head: str = "lm_head"
     layers: str = "model.layers"
-    unused: tuple[str, ...] = ()  # Prefixes of tensors that the forward pass does not read.
+    mtp: MtpNames | None = None
 
     # Within a layer. Where a tuple has one name for several parts, that tensor holds them one after another.
     attention_norm: str = "input_layernorm"

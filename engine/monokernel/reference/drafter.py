@@ -1,20 +1,25 @@
 """A learned drafter's forward pass. It rounds like the target's: products take 16-bit inputs, and states are FP32."""
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ..model.drafter import DrafterSpec
 from ..weights.drafter import DrafterWeights
-from .attention import attend, split_heads
-from .model import add_attention, add_mlp
+from .cache import position_shape
+from .experts import mix_experts
+from .model import add_attention, add_mlp, attend_heads, make_heads, project
 from .norm import rms_norm
 from .rope import rope_table
 
 
 def cache_shape(spec: DrafterSpec, context: int) -> tuple[int, ...]:
     """As one layer of the target's: [(keys, values), head, position, channel]."""
-    return (2, spec.layer.attention.kv_heads, context, spec.layer.attention.head_dim)
+    shape = position_shape(spec.layer)
+    assert shape
+    return *shape[:2], context, shape[2]
 
 
 class Drafter:
@@ -23,7 +28,8 @@ class Drafter:
         self.spec = weights.spec
         self.weights = weights = weights.to(target_embedding.device, target_embedding.dtype)
         self.embedding = target_embedding if weights.embedding is None else weights.embedding
-        self.rope = rope_table(self.spec.layer.attention.rope, context, target_embedding.device)
+        assert self.spec.layer.rope
+        self.rope = rope_table(self.spec.layer.rope, context, target_embedding.device)
 
     def fuse(self, taps: Tensor) -> Tensor:
         """States [position, hidden], from the target's residuals [position, tap, target_hidden]."""
@@ -31,23 +37,36 @@ class Drafter:
         if weights.tap_norm is not None:
             parts = taps if self.spec.tap_norm == "each" else taps.flatten(1)
             taps = F.rms_norm(parts, parts.shape[-1:], eps=self.spec.layer.rms_eps).flatten(1) * weights.tap_norm
-        return F.linear(taps.flatten(1).to(weights.fc.dtype), weights.fc).float()
+        return taps if self.spec.mtp else F.linear(taps.flatten(1).to(weights.fc.dtype), weights.fc).float()
 
     def before_attention(self, states: Tensor, tokens: Tensor, start: int) -> tuple[Tensor, Tensor, Tensor]:
         """The residual, the queries, and the keys and values. A prompt needs no more than the last of these."""
-        spec, weights = self.spec.layer, self.weights
-        normed = rms_norm(states, weights.layer.attention_norm, spec.rms_eps)
-        x = torch.cat([rms_norm(self.embedding[tokens], weights.embedding_norm, spec.rms_eps), normed], -1)
-        projected = F.linear(x.to(weights.layer.qkv.dtype), weights.layer.qkv, weights.layer.qkv_bias)
-        queries, new = split_heads(spec, weights.layer, projected, self.rope[start : start + len(tokens)])
-        return normed if self.spec.norm_before_residual else states, queries, new
+        residual, projected = self._project(states, tokens)
+        return residual, *make_heads(self.spec.layer, self.weights.layer, projected, self.rope[start:][: len(tokens)])
 
     def forward(self, states: Tensor, tokens: Tensor, cache: Tensor, start: int) -> Tensor:
         """The outputs at positions from `start`, whose keys and values join `cache`. `tokens` are one ahead."""
         spec, layer = self.spec.layer, self.weights.layer
-        residual, queries, new = self.before_attention(states, tokens, start)
-        mixed = attend(queries.to(cache.dtype), new, cache, start, spec.attention.window).to(layer.out.dtype)
-        return add_mlp(spec, layer, add_attention(spec, layer, residual, mixed))
+        residual, projected = self._project(states, tokens)
+        queries, new = make_heads(spec, layer, projected, self.rope[start:][: len(tokens)])
+        mixed = attend_heads(spec, layer, projected, queries.to(cache.dtype), new, cache, start).to(layer.out.dtype)
+        experts = partial(mix_experts, spec.experts, layer, fetch=self._fetch) if spec.experts else None
+        return add_mlp(spec, layer, add_attention(spec, layer, residual, mixed), experts)
+
+    def _project(self, states: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        """The residual, and the rows that "qkv" makes."""
+        weights, layer, eps = self.weights, self.weights.layer, self.spec.layer.rms_eps
+        normed = rms_norm(states, weights.state_norm if self.spec.mtp else layer.attention_norm, eps)
+        x = torch.cat([rms_norm(self.embedding[tokens], weights.embedding_norm, eps), normed], -1).to(layer.qkv.dtype)
+        if self.spec.mtp:
+            residual = F.linear(x, weights.fc).float()
+            return residual, project(self.spec.layer, layer, residual)
+        return normed if self.spec.norm_before_residual else states, F.linear(x, layer.qkv, layer.qkv_bias)
+
+    def _fetch(self, ids: list[int]) -> tuple[Tensor, Tensor]:
+        assert self.weights.experts
+        expert = self.weights.experts.expert(0, ids[0], self.embedding.device, self.embedding.dtype)
+        return expert["gate_up"][None], expert["down"][None]
 
     def next_states(self, outputs: Tensor) -> Tensor:
         return self._normed(outputs) if self.spec.feed_normed else outputs

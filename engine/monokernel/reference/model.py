@@ -58,10 +58,23 @@ def mix_positions(
         return delta_net(mixer, layer, spec.rms_eps, projected, cache)
     assert isinstance(cache, Tensor)
     assert rope is not None
-    if isinstance(mixer, LatentAttention):
-        queries, new = latent_heads(mixer, layer, projected, rope)
-        return latent_values(mixer, layer, attend(queries, new, cache, start, 0, scale=mixer.score_scale))
-    queries, new = split_heads(spec, layer, projected, rope)
+    return attend_heads(spec, layer, projected, *make_heads(spec, layer, projected, rope), cache, start)
+
+
+def make_heads(spec: LayerSpec, layer: Layer, projected: Tensor, rope: Tensor) -> tuple[Tensor, Tensor]:
+    """For either kind of attention, the queries and what the tokens add to the cache."""
+    if isinstance(spec.mixer, LatentAttention):
+        return latent_heads(spec.mixer, layer, projected, rope)
+    return split_heads(spec, layer, projected, rope)
+
+
+def attend_heads(
+    spec: LayerSpec, layer: Layer, projected: Tensor, queries: Tensor, new: Tensor, cache: Tensor, start: int
+) -> Tensor:
+    """The rest of `mix_positions`."""
+    if isinstance(spec.mixer, LatentAttention):
+        return latent_values(spec.mixer, layer, attend(queries, new, cache, start, 0, scale=spec.mixer.score_scale))
+    mixer = spec.attention
     return gate_heads(mixer, projected, attend(queries, new, cache, start, mixer.window, layer.sinks, mixer.scale))
 
 

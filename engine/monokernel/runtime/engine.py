@@ -142,6 +142,7 @@ class Engine:
             built, note = build_baseline(config, source, context, progress)
         else:
             built, note = select.build(backend, tensors, context, progress, speculate, max_batch, drafter=learned)
+        note = " ".join(filter(None, [note, drafters.note])) or None
         stored_format = weights_name(stored.spec, built.dtype)
         return make(built, text, tensors.spec, defaults=defaults, stored_format=stored_format, note=note)
 

@@ -33,9 +33,8 @@ class Checkpoint:
         """A quantised checkpoint passes its `names`, and the `tensors` that are left once it has taken its matrices."""
         spec = spec or read_spec(Config.read(source.folder / "config.json"))
         listed = list_tensors(source) if tensors is None else tensors
-        self._tensors = tensors = {
-            name: each for name, each in listed.items() if not name.startswith(spec.names.unused)
-        }
+        drafting = (f"{spec.names.mtp.layer}.",) if spec.names.mtp else ()
+        self._tensors = tensors = {name: each for name, each in listed.items() if not name.startswith(drafting)}
         self._names = names or Names(spec, tensors)
         embedding_name, head_name = f"{spec.names.embedding}.weight", f"{spec.names.head}.weight"
         if spec.tied and (shared := tensors.get(embedding_name) or tensors.get(head_name)):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..model.drafter import DrafterSpec
 from ..model.spec import ModelSpec
-from .base import Layer
+from .base import Layer, Weights
 from .random import RandomWeights
 
 
@@ -20,12 +20,14 @@ class DrafterWeights:
     name: str  # Where it came from, for the user: a folder, or a Hugging Face name.
     fc: Tensor  # Its columns take the taps in the order of `spec.taps`.
     embedding_norm: Tensor
-    layer: Layer  # `attention_norm` is the state's. `qkv` takes the normed embedding, then the normed state.
+    layer: Layer  # In EAGLE-3, `attention_norm` is the state's, and `qkv` takes the normed embedding, then that.
     final_norm: Tensor
     head: Tensor
     target_ids: Tensor  # int64: the target's token for each row of the head.
-    tap_norm: Tensor | None = None  # A weight for each column of `fc`, where the spec has such a norm.
+    tap_norm: Tensor | None = None  # A weight for each channel of the taps, where the spec has such a norm.
     embedding: Tensor | None = None  # Indexed by the target's tokens. None means the target's own.
+    state_norm: Tensor | None = None  # Only of an MTP layer, as is the next.
+    experts: Weights | None = None  # They are those of its layer 0, and are read only when asked for.
 
     def to(self, device: torch.device, dtype: torch.dtype) -> "DrafterWeights":
         return self.map(lambda part: part.to(device, dtype if part.is_floating_point() else part.dtype))
@@ -48,7 +50,8 @@ def random_drafter(spec: DrafterSpec, target_vocab: int, seed: int = 0) -> Draft
         return torch.empty(size).normal_(1, 0.1, generator=generator)
 
     alone = ModelSpec(spec.hidden, (spec.layer,), spec.vocab, 1, spec.layer.rms_eps)
-    layer = RandomWeights(alone, seed + 1).layer(0, torch.device("cpu"), torch.float32)
+    body = RandomWeights(alone, seed + 1)
+    layer = body.layer(0, torch.device("cpu"), torch.float32)
     return DrafterWeights(
         spec=spec,
         name="random weights",
@@ -58,6 +61,8 @@ def random_drafter(spec: DrafterSpec, target_vocab: int, seed: int = 0) -> Draft
         final_norm=norm(spec.hidden),
         head=matrix(*shapes["head"]),
         target_ids=torch.randperm(target_vocab, generator=generator)[: spec.vocab].sort().values,
-        tap_norm=norm(shapes["fc"][1]) if spec.tap_norm else None,
+        tap_norm=norm(len(spec.taps) * spec.target_hidden) if spec.tap_norm else None,
         embedding=None if spec.hidden == spec.target_hidden else matrix(target_vocab, spec.hidden),
+        state_norm=norm(spec.hidden) if spec.mtp else None,
+        experts=body if spec.layer.experts else None,
     )

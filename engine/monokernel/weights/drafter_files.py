@@ -96,7 +96,7 @@ def read_drafter(source: Source, name: str, target: Weights) -> DrafterWeights:
     fields = {field: torch.cat([take(*part) for part in parts.items()]) for field, parts in names.items()}
     if found:
         raise ModelError(f"{source.folder}: the weights hold {min(found)}, which {CONFIG} has no use for")
-    own = {field: fields.pop(field) for field in _OWN_FIELDS if field in fields}
+    own: dict[str, Any] = {field: fields.pop(field) for field in _OWN_FIELDS if field in fields}
     return _sharing_embedding(DrafterWeights(spec, name, layer=Layer(**fields), target_ids=ids, **own), target)
 
 

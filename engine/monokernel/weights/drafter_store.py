@@ -13,6 +13,7 @@ from .base import Weights
 from .drafter import DrafterWeights
 from .drafter_files import CONFIG, read_drafter, read_origin
 from .hub import Source, locate
+from .mtp import read_mtp
 from .safetensors_io import list_tensors
 
 NONE = "none"
@@ -55,6 +56,7 @@ class DrafterChoice:
             raise RequestError(f"drafter is {choice!r}; give a folder, a Hugging Face name or {NONE!r}", "drafter")
         self._name, self._automatic = str(choice), choice is None and drafts
         self._source: Source | None = None
+        self.note: str | None = None
         if choice is not None and choice != NONE:
             if not drafts:
                 raise RequestError("A drafter needs speculation, which is off here; leave the drafter out", "drafter")
@@ -67,8 +69,14 @@ class DrafterChoice:
             drafter = load_drafter(self._source, self._name, stored, model_identity(model))
             self._source.mark_whole()
             return drafter
-        if not self._automatic or not (folder := stored_drafter(identity := model_identity(model))):
+        if not self._automatic:
             return None
+        if not (folder := stored_drafter(identity := model_identity(model))):
+            try:
+                return read_mtp(model, stored)
+            except ModelError as error:  # The model runs as well without it.
+                self.note = f"The model's MTP layer can't be used as its drafter: {error}."
+                return None
         try:
             name = "the built-in drafter" if folder.parent == SHIPPED else str(folder)
             return load_drafter(Source(folder), name, stored, identity)

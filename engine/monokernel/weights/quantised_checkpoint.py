@@ -8,7 +8,7 @@ import torch
 from ..errors import ModelError
 from ..model.config import Config
 from ..model.families import read_spec
-from ..model.quant_config import MODELOPT_NVFP4, read_scheme
+from ..model.quant_config import MODELOPT_NVFP4, Scheme, read_scheme
 from ..model.spec import ModelSpec
 from .arrange import arrange_quantised
 from .base import Layer, PartlyQuantised, Weights
@@ -17,27 +17,30 @@ from .formats.matrix import Quantised, stack
 from .hub import Source
 from .names import Names, Projection, Projections
 from .quantised_parts import QuantisedParts
-from .safetensors_io import FLOATS, Widened, list_tensors
+from .safetensors_io import FLOATS, Stored, Widened, list_tensors
 
 
 def open_checkpoint(source: Source) -> Weights:
     if (own := source.weights()) is not None:
         return own
     config = Config.read(source.folder / "config.json")
-    spec, scheme, tensors = read_spec(config), read_scheme(config), list_tensors(source)
+    return open_tensors(source, read_spec(config), read_scheme(config), list_tensors(source))
+
+
+def open_tensors(source: Source, spec: ModelSpec, scheme: Scheme | None, tensors: dict[str, Stored]) -> Weights:
     if scheme is None and any(name.endswith(".weight_scale_2") for name in tensors):
         scheme = MODELOPT_NVFP4  # Its earlier releases leave no word in config.json.
     if scheme is None:
-        return Checkpoint(source, tensors)
+        return Checkpoint(source, tensors, spec=spec)
     parts = QuantisedParts(scheme, tensors, source.folder)
     names = Names(spec, parts.rest)
     if spec.format == "mxfp4":
-        return QuantisedCheckpoint(source, parts, names)
+        return QuantisedCheckpoint(source, spec, parts, names)
     # A config need not say what was left out, so the tensors have the last word.
     projections = [projection for projection, _ in names.projections()]
     coded = [each for each in projections + _head_and_routers(spec, names) if not parts.is_plain(each)]
     if spec.format and coded == projections:
-        return QuantisedCheckpoint(source, parts, names)
+        return QuantisedCheckpoint(source, spec, parts, names)
     plain = replace(spec.with_experts(format=None), layer_format=None, widened_from=scheme.name)
     return _widened(source, plain, parts, coded or projections)
 
@@ -63,12 +66,12 @@ def _widened(source: Source, spec: ModelSpec, parts: QuantisedParts, coded: list
 
 
 class QuantisedCheckpoint(PartlyQuantised):
-    def __init__(self, source: Source, parts: QuantisedParts, names: Names) -> None:
+    def __init__(self, source: Source, spec: ModelSpec, parts: QuantisedParts, names: Names) -> None:
         self._parts, self._names = parts, names
         for projection, quantised in names.projections():
             if quantised:
                 parts.take(projection)
-        super().__init__(Checkpoint(source, parts.rest, names))
+        super().__init__(Checkpoint(source, parts.rest, names, spec))
 
     def quantised_layer(
         self, index: int, device: torch.device, dtype: torch.dtype

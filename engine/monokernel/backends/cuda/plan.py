@@ -228,6 +228,8 @@ class Plan:
     def _drafter_obstacle(self) -> str | None:
         if not (drafter := self.drafter):
             return None
+        if drafter.mtp:
+            return "it lacks MTP layers"
         if drafter.hidden != self.spec.hidden:
             return f"the drafter's hidden size, {drafter.hidden}, is not the model's"
         if reason := _head_obstacle(drafter.layer.attention.head_dim, "the drafter's"):

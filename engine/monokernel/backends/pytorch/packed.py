@@ -17,7 +17,6 @@ from torch import Tensor
 from ...model.features import Feature, features
 from ...model.spec import ModelSpec
 from ...options import Progress
-from ...reference.attention import attend, gate_heads, split_heads
 from ...reference.cache import (
     State,
     by_layer,
@@ -27,7 +26,7 @@ from ...reference.cache import (
     stacked_positions,
     stacked_states,
 )
-from ...reference.model import Model, Taps, mix_positions
+from ...reference.model import Model, Taps, attend_heads, make_heads, mix_positions
 from ...reference.rope import RopeTables
 from ...weights.base import MATRICES, Layer, Weights
 from ..ngram.proposer import MAX_STEP_TOKENS
@@ -163,12 +162,10 @@ class PackedModel(Model):
                 return torch.cat(mixed)
             assert isinstance(mine, Tensor)
             assert rope is not None
-            mixer, (queries, pairs) = spec.attention, split_heads(spec, layer, projected, rope)
+            queries, pairs = make_heads(spec, layer, projected, rope)
             heads = torch.split(queries.to(cache.dtype), 1, 1), torch.split(mine.copy_(pairs), 1, 2)
             for row, at, query, pair in zip(rows, positions, *heads, strict=True):
-                mixed.append(
-                    gate_heads(mixer, row, attend(query, pair, own, at, mixer.window, layer.sinks, mixer.scale))
-                )
+                mixed.append(attend_heads(spec, layer, row, query, pair, own, at))
             return torch.cat(mixed).float()
 
         return self.run_layers(tokens, mix, None, taps), made

@@ -6,6 +6,7 @@ from ..config import Config
 from ..mixers import LatentAttention
 from ..rope import read_rope, rope_kind, rope_settings, yarn_magnitude
 from ..spec import Experts, ModelSpec, SigmoidRouting
+from ..tensor_names import MtpNames
 from .common import count_layers, read_experts, read_layer_types, read_stack, with_names, with_sizes
 
 _DEEPSEEK_V3 = {
@@ -47,9 +48,10 @@ def glm4_moe_lite(config: Config) -> ModelSpec:
 def _latent(config: Config, routed: list[bool], experts: int) -> ModelSpec:
     spec, ffn = read_stack(config, *_attention(config)), _experts(config, experts)
     spec = spec.with_ffns(ffn if each else layer.ffn for layer, each in zip(spec.layers, routed, strict=True))
+    mtp = f"{spec.names.layers}.{len(routed)}"
     return with_names(
         spec,
-        unused=(spec.names.in_layer(len(routed), ""),),  # The MTP layer.
+        mtp=MtpNames(mtp, *(f"{mtp}.{name}" for name in ("eh_proj", "enorm", "hnorm", "shared_head.norm"))),
         q_norm="self_attn.q_a_layernorm",
         k_norm="self_attn.kv_a_layernorm",
         shared="mlp.shared_experts",

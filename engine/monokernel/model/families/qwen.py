@@ -5,6 +5,7 @@ from dataclasses import replace
 from ..config import Config
 from ..mixers import DeltaNet
 from ..spec import Experts, ModelSpec
+from ..tensor_names import MtpNames
 from .common import (
     all_but_every,
     read_decoder,
@@ -15,6 +16,8 @@ from .common import (
     with_names,
     with_sizes,
 )
+
+_MTP = MtpNames("mtp.layers.0", "mtp.fc", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.norm")
 
 
 def qwen2(config: Config) -> ModelSpec:
@@ -73,7 +76,7 @@ def _hybrid(config: Config, kv_heads: int) -> ModelSpec:
     usual = all_but_every(config.integer("full_attention_interval", 4), len(spec.layers))
     pairs = zip(spec.layers, read_layer_types(config, "linear_attention", usual), strict=True)
     spec = spec.with_layers(replace(layer, mixer=net) if linear else layer for layer, linear in pairs)
-    return with_names(spec, zero_centred_norms=True)
+    return with_names(spec, zero_centred_norms=True, mtp=_MTP)
 
 
 def _with_shared_expert(config: Config, count: int, active: int) -> Experts:

@@ -21,6 +21,7 @@ from ..reference.cache import cache_shape, recurrent_state, stacked_positions
 MAX_SLOTS = 4
 # A template that drops an answer's reasoning also drops the tokens that opened it, at the end of its prompt.
 _REWRITTEN = 8
+_WORTH_A_STOP = 64  # Tokens saved. A stop costs the prefill one more pass over the weights.
 
 
 class _Snapshot(NamedTuple):
@@ -99,8 +100,9 @@ class PrefixCache:
         if self._spec.state_values:
             self._restore(slot, source, valid)
             # Where this prompt left the other, and where the next may leave this one.
-            stops = {stop for stop in (shared, len(prompt) - _REWRITTEN) if valid < stop <= len(prompt) - _REWRITTEN}
-            slot.stops, slot.branched = tuple(sorted(stops)), not 0 < shared == valid == len(source.tokens)
+            last = len(prompt) - _REWRITTEN
+            slot.stops = (shared,) * (valid + _WORTH_A_STOP <= shared < last) + (last,) * (valid < last)
+            slot.branched = not 0 < shared == valid == len(source.tokens)
         for cache, origin in zip(self._by_position(slot), self._by_position(source), strict=True):
             if slot is not source:
                 cache[..., :valid, :] = origin[..., :valid, :]

@@ -55,6 +55,7 @@ def spec_of(family="llama", without=(), **changes):
         ("llama", {"rope_parameters": LLAMA3 | SHORT}),
         ("mistral", {"sliding_window": 37, "head_dim": 24}),
         ("mistral", {"sliding_window": None}),
+        ("ministral", {"sliding_window": 37, "layer_types": ["full_attention", "sliding_attention"]}),
         ("qwen2", {"hidden_size": 84, "num_attention_heads": 7, "num_key_value_heads": 1, "sliding_window": 9}),
         ("qwen2", {"use_sliding_window": True, "sliding_window": 50, "max_window_layers": 1}),
         ("qwen2", {"rope_parameters": YARN | SHORT}),

@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+from dataclasses import astuple, is_dataclass, replace
 
 import gguf
 import numpy as np
@@ -21,12 +22,15 @@ from monokernel.weights.quantised_checkpoint import open_checkpoint
 from tests.kernel.emulator import EmulatorRuntime
 from tests.kernel.rig import TOLERANCE, Rig, random_tokens
 from tests.support.checkpoints import all_tensors, load_weights, save_checkpoint
+from tests.support.families import CASES
+from tests.weights.gguf_conversion import ARCHITECTURES
 from tests.weights.gguf_writer import write_gguf
 from tests.weights.test_hub import NAME, go_offline, hub  # noqa: F401
 
 CPU = torch.device("cpu")
 UP = "blk.1.ffn_up.weight"
 STRETCHED = {"rope_theta": 5e5, "factor": 8.0, "original_max_position_embeddings": 128}
+BOTH_SCALED = STRETCHED | {"rope_type": "yarn", "mscale": 1.0, "mscale_all_dim": 1.0}
 FAMILIES = {
     "llama with biases": ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
     "llama 3": (
@@ -38,6 +42,20 @@ FAMILIES = {
     "qwen3": ("qwen3", {"rope_parameters": STRETCHED | {"rope_type": "yarn"}}),
     "qwen3_moe": ("qwen3_moe", {}),
     "gpt_oss": ("gpt_oss", {"swiglu_limit": 7.0}),
+}
+# A file has no key for these settings, which take one value in all published models.
+AS_PUBLISHED = {
+    "smollm3": {"num_hidden_layers": 4, "no_rope_layer_interval": 4, "use_sliding_window": False},
+    "ministral3": {"rope_parameters": BOTH_SCALED | {"llama_4_scaling_beta": 0.3}},
+    "gemma3": {"query_pre_attn_scalar": 32},
+    "qwen3_5": {"attention_bias": False, "linear_value_head_dim": 16},
+    "qwen3_5_moe": {"linear_value_head_dim": 16},
+    "qwen3_next": {"mlp_only_layers": [], "norm_topk_prob": True, "linear_value_head_dim": 16},
+    "deepseek_v3": {"q_lora_rank": 64, "qk_nope_head_dim": 32, "rope_parameters": BOTH_SCALED},
+}
+FAMILIES |= {
+    case: (family, settings | AS_PUBLISHED.get(case, {}) | {"pad_token_id": None})
+    for case, (family, settings) in CASES.items()
 }
 
 
@@ -67,11 +85,26 @@ def test_a_file_gives_the_spec_and_the_weights_of_its_checkpoint(tmp_path, case)
     family, settings = FAMILIES[case]
     folder = save_checkpoint(tmp_path / "model", family, **settings)
     found, expected = opened(write_gguf(folder, tmp_path / "model.gguf")), load_weights(folder)
-    ropes = [weights.spec.attention.rope for weights in (found, expected)]
-    assert ropes[0].frequencies == pytest.approx(ropes[1].frequencies, rel=1e-6)
-    assert ropes[0].scale == ropes[1].scale
-    assert found.spec.with_attention(rope=ropes[1]) == expected.spec
-    assert_close(all_tensors(found), all_tensors(expected), rtol=0, atol=0)
+    assert numbers(replace(found.spec, names=expected.spec.names)) == pytest.approx(numbers(expected.spec))
+    # A delta net's decay is stored as an exponential, which is not undone exactly.
+    assert_close(all_tensors(found), all_tensors(expected), rtol=1e-6 * ("qwen3_" in case), atol=0)
+
+
+def numbers(part):
+    """All of a spec's values, in one list."""
+    if not is_dataclass(part) and not isinstance(part, tuple):
+        return [part]
+    return [number for each in (astuple(part) if is_dataclass(part) else part) for number in numbers(each)]
+
+
+@pytest.mark.parametrize("case", ["qwen3_5", "glm4_moe_lite"])
+def test_layers_that_predict_further_tokens_are_left_out(tmp_path, case):
+    family, settings = FAMILIES[case]
+    folder, prefix = save_checkpoint(tmp_path / "model", family, **settings), ARCHITECTURES[family]
+    metadata = {f"{prefix}.block_count": 4, f"{prefix}.nextn_predict_layers": 1}
+    further = {"blk.3.nextn.enorm.weight": np.ones(64, np.float32)}
+    path = write_gguf(folder, tmp_path / "model.gguf", "F32", metadata=metadata, edit=lambda own: own.update(further))
+    assert len(opened(path).spec.layers) == 3
 
 
 @pytest.mark.parametrize("kind", [*ggml.TYPES, "Q2_K", "Q3_K", "IQ4_XS", "MXFP4", "F16"])
@@ -248,7 +281,7 @@ def retyped(data, kind):
         ({"metadata": {"llama.feed_forward_length": 128}}, r"ffn_gate\.weight has the shape \[160, 64\]"),
         ({"metadata": {"llama.attention.head_count_kv": [2, 4]}}, "head_count_kv"),
         ({"metadata": {"llama.expert_count": 8}}, "Mixtral"),
-        ({"metadata": {"llama.rope.dimension_count": 8}}, "part of a head"),
+        ({"metadata": {"llama.rope.dimension_count": 8}}, "partial_rotary_factor"),
         ({"metadata": {"llama.rope.scaling.attn_factor": 1.2}}, "attn_factor"),
         ({"metadata": {"general.architecture": "mamba"}}, "mamba.*safetensors release"),
         ({"metadata": {"general.type": "adapter"}}, "an adapter"),

@@ -37,6 +37,8 @@ def test_a_real_vocabulary_encodes_as_its_own_tokenizer(real_model):
         ("smollm", "I|'|M| HTTPServer|'s| |1|2|3|4|5|+=|x|;|\n|//| | é"),
         ("llama-bpe", "I|'M| HTTPServer|'s| |123|45|+=|x|;\n|//| | é"),
         ("qwen2", "I|'M| HTTPServer|'s| |1|2|3|4|5|+=|x|;\n|//| | é"),
+        ("qwen35", "I|'M| HTTPServer|'s| |1|2|3|4|5|+=|x|;\n|//| | é"),
+        ("deepseek-v3", "I|'M| HTTPServer|'s| |123|45|+=|x|;\n|//| | é"),
         ("tekken", "I|'M| HTTPServer|'s| |1|2|3|4|5|+=|x|;\n//| | é"),
         ("gpt-4o", "I'M| HTTPServer's| |123|45|+=|x|;\n//| | é"),
     ],

@@ -14,6 +14,10 @@ class Header:
     metadata: Config
     tensors: dict[str, Stored]  # Their shapes count weights, rows first, and their dtypes are ggml's, such as Q4_K.
 
+    @property
+    def architecture(self) -> str:
+        return str(self.metadata.get("general.architecture"))
+
     def check_whole(self) -> None:
         """Only once the file is on this machine."""
         size = self.file.stat().st_size

@@ -1,0 +1,47 @@
+"""The values in one tensor of a GGUF file."""
+
+from dataclasses import replace
+
+import gguf
+import torch
+from torch import Tensor
+
+from ..formats import ggml
+from ..formats.matrix import Quantised, slabs
+from ..safetensors_io import FLOATS, Stored
+from .header import inconsistent
+
+
+def is_readable(stored: Stored) -> bool:
+    """The gguf package has a class for each type that it widens."""
+    return stored.dtype in FLOATS or hasattr(gguf.quants, stored.dtype)
+
+
+def widen(stored: Stored, device: torch.device) -> Tensor:
+    """Exact, and so in FP32 where they are quantised. Others are a view of the file."""
+    if stored.dtype in FLOATS:
+        return stored.read()
+    blocks = _blocks(stored)
+    values = torch.empty(len(blocks), stored.shape[-1], device=device)
+    for rows in slabs(values):
+        if unpack := ggml.TYPES.get(stored.dtype):
+            values[rows] = unpack(blocks[rows].to(device).flatten(0, 1)).widen().view(-1, stored.shape[-1])
+        else:
+            kind = gguf.GGMLQuantizationType[stored.dtype]
+            values[rows] = torch.from_numpy(gguf.dequantize(blocks[rows].flatten(1).numpy(), kind))
+    if not values.sum().isfinite():
+        raise inconsistent(stored.file, f"{stored.key} has a weight that is not a number")
+    return values.view(stored.shape)
+
+
+def mxfp4(stored: Stored, device: torch.device) -> Quantised:
+    matrix = ggml.unpack_mxfp4(_blocks(stored).to(device).flatten(0, 1), stored.shape[0])
+    if flaw := matrix.flaw():
+        raise inconsistent(stored.file, f"{stored.key} has {flaw}")
+    return matrix
+
+
+def _blocks(stored: Stored) -> Tensor:
+    """uint8 [rows, blocks, bytes]."""
+    columns, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[stored.dtype]]
+    return replace(stored, dtype="U8", shape=(stored.size,)).read().view(-1, stored.shape[-1] // columns, size)

@@ -7,6 +7,7 @@ import torch
 
 from monokernel import Engine, Request
 from monokernel.backends.base import Job
+from monokernel.backends.prefix_cache import PrefixCache
 from monokernel.backends.pytorch import packed
 from monokernel.backends.pytorch.backend import EagerBackend
 from monokernel.backends.pytorch.drafting import Chains
@@ -115,3 +116,15 @@ def test_a_long_run_of_tool_calls_can_still_be_rewritten_from_its_first_answer(c
 
 def test_a_shared_opening_is_kept_once_two_conversations_have_had_it(chat):
     assert [chat.prefilled(TEXT[:200] + TEXT[start : start + 50]) for start in (300, 400, 500)] == [250, 250, 50]
+
+
+@pytest.mark.parametrize(("overrun", "reused"), [(False, 30), (True, 12)])
+def test_a_state_that_has_gone_past_its_tokens_gives_way_to_a_snapshot(overrun, reused):
+    cache = PrefixCache(HYBRID, 64, 1, CPU, torch.bfloat16)
+    tensor, _ = cache.claim(TEXT[:20], True)
+    state = recurrent_state(HYBRID, tensor).fill_(12)
+    cache.snapshot(tensor, *cache.stops(tensor))
+    state.fill_(30)
+    cache.commit(tensor, TEXT[:30], overrun)
+    assert cache.claim(TEXT[:40], True)[1] == reused
+    assert state.unique().tolist() == [reused]

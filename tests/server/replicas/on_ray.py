@@ -75,6 +75,11 @@ def replicas():
     return sorted(pid for pid, command in processes().items() if command.startswith("ray::ServeReplica"))
 
 
+def ray_address(server, service):
+    (file,) = Path(server.folder).glob(f"ray/session_latest/{service}_port_*")
+    return f"127.0.0.1:{file.read_text()}"
+
+
 def listening():
     table = subprocess.run(["ss", "-Hltun"], capture_output=True, text=True, check=True).stdout
     return [line.split()[4].rpartition(":")[0].strip("[]").removeprefix("::ffff:") for line in table.splitlines()]
@@ -175,8 +180,7 @@ def test_a_replica_that_is_killed_under_load_loses_nothing_silently_and_is_repla
 
 
 def test_a_second_server_joins_the_cluster_and_takes_its_failed_replica_away_again(server, client, tmp_path):
-    address = "127.0.0.1:" + next(Path(server.folder).glob("ray/session_latest/gcs_server_port*")).read_text()
-    arguments = ["--model", tmp_path, "--replicas", "1", "--ray-address", address]
+    arguments = ["--model", tmp_path, "--replicas", "1", "--ray-address", ray_address(server, "gcs_server")]
     with serving(server.folder, *arguments, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_AUTH_MODE="token") as second:
         assert second.process.wait(PATIENCE) == 1
         assert "config.json" in second.log().splitlines()[-1]
@@ -184,10 +188,12 @@ def test_a_second_server_joins_the_cluster_and_takes_its_failed_replica_away_aga
     assert metric(client, "replicas_ready") == 2
 
 
-def test_ray_listens_only_on_loopback_and_has_called_nobody(server):
+def test_ray_listens_only_on_loopback_wants_its_token_and_has_called_nobody(server):
     hosts = listening()
     assert len(hosts) > 5
     assert set(hosts) == {"127.0.0.1"}
+    with connect(f"http://{ray_address(server, 'runtime_env_agent')}") as agent:
+        assert agent.post("/get_runtime_envs_info").status_code == 401
     assert attempts_to_leave() == 0
 
 

@@ -4,7 +4,6 @@ import asyncio
 import itertools
 import json
 import threading
-from concurrent.futures import Future
 from contextlib import ExitStack, aclosing, closing, contextmanager
 from types import SimpleNamespace
 
@@ -104,17 +103,16 @@ class Handle:
 def _leave_this_process_as_it_is(monkeypatch):
     for name in ("bind_replica_to_loopback", "prepare_process"):
         monkeypatch.setattr(worker, name, lambda: None)
-    for module in ("run", "replicas.front"):
-        monkeypatch.setattr(f"monokernel.server.{module}.freeze_garbage_collector", lambda: None)
+    monkeypatch.setattr("monokernel.server.run.freeze_garbage_collector", lambda: None)
     for module in (worker, pool):
         monkeypatch.setattr(module, "REPORT_SECONDS", 0.02)
 
 
 @contextmanager
 def fronting(handles, *, wait=True, **options):
-    settings, replicas, started = ServerSettings(drain_seconds=0, **options), pool.Pool(""), Future()
-    started.set_result(handles)
-    with in_thread(DrainingServer(settings, replicas, front_app(settings, replicas, started))) as client:
+    settings, replicas = ServerSettings(drain_seconds=0, **options), pool.Pool("")
+    app = front_app(settings, replicas, lambda: replicas.watch(handles))
+    with in_thread(DrainingServer(settings, replicas, app)) as client:
         wait_until(lambda: not wait or sum(replica.ready for replica in replicas.replicas) == len(handles))
         yield client, replicas
 

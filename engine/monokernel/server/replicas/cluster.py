@@ -95,6 +95,14 @@ def deployed(
         yield handles
 
 
+def node_is_alive() -> bool:
+    """Without its node, a front hears of no replacement, and would say "loading" for ever."""
+    import ray
+
+    ours = ray.get_runtime_context().get_node_id()
+    return any(node["Alive"] for node in ray.nodes() if node["NodeID"] == ours)
+
+
 def _connect(placement: Placement) -> None:
     confinement.set_environment(private=placement.address is None)
     os.environ.update(_PLAIN_LOG)

@@ -4,11 +4,10 @@ import asyncio
 import logging
 import os
 import socket
-import sys
-from collections.abc import AsyncIterator, Callable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from collections.abc import AsyncIterator, Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, asynccontextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
@@ -20,7 +19,7 @@ from ..app import guarded_app
 from ..listener import listen, url
 from ..run import DrainingServer, freeze_garbage_collector, prepare_process
 from ..settings import ServerError, ServerSettings
-from .cluster import Handle, Placement, deployed
+from .cluster import Placement, deployed, node_is_alive
 from .pool import Pool
 from .relay import Relay
 
@@ -29,7 +28,10 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger(__name__)
 
-_START_SECONDS = 30  # That a stop waits for Ray's start to end, so as to undo it.
+T = TypeVar("T")
+
+_NODE_CHECK_SECONDS = 2
+_STOP_SECONDS = 60  # For Ray to finish starting, if it has not, and to stop.
 
 
 def serve_replicas(settings: ServerSettings, load: "Callable[[Progress], Engine]", placement: Placement) -> None:
@@ -39,28 +41,43 @@ def serve_replicas(settings: ServerSettings, load: "Callable[[Progress], Engine]
         pool, cluster = Pool(url(listener)), ExitStack()
         _log.info("Listening on %s", url(listener))
         name = f"monokernel-{socket.gethostname()}-{listener.getsockname()[1]}"
-        starting = ray_thread.submit(cluster.enter_context, deployed(placement, name, load, settings.aliases))
+
+        async def in_ray_thread(call: Callable[[], T]) -> T:
+            return await asyncio.wrap_future(ray_thread.submit(call))
+
+        async def watch_node() -> None:
+            while await in_ray_thread(node_is_alive):
+                await asyncio.sleep(_NODE_CHECK_SECONDS)
+            raise ServerError("Ray has died on this machine; its logs have the cause.")
+
+        async def run() -> None:
+            deployment = deployed(placement, name, load, settings.aliases)
+            handles = await in_ray_thread(lambda: cluster.enter_context(deployment))
+            freeze_garbage_collector()
+            await asyncio.gather(pool.watch(handles), watch_node())
+
         try:
-            DrainingServer(settings, pool, front_app(settings, pool, starting)).run([listener])
+            DrainingServer(settings, pool, front_app(settings, pool, run)).run([listener])
         finally:
-            if wait([starting], _START_SECONDS).not_done:
-                sys.stderr.flush()
-                os._exit(0)
-            ray_thread.submit(cluster.close).result()
+            stopping = ray_thread.submit(cluster.close)
+            if wait([stopping], _STOP_SECONDS).not_done:  # A normal exit would wait for that thread.
+                _log.error("Ray did not stop in time, and may have left replicas running. %s", pool.error or "")
+                os._exit(1)
     if pool.error is not None:
         raise pool.error
+    stopping.result()
 
 
-def front_app(settings: ServerSettings, pool: Pool, starting: Future[list[Handle]]) -> FastAPI:
+def front_app(settings: ServerSettings, pool: Pool, run: Callable[[], Awaitable[None]]) -> FastAPI:
+    """`run` fills the pool and watches it, for as long as the app lives. Its failure is the pool's."""
+
     async def watch() -> None:
         try:
-            handles = await asyncio.wrap_future(starting)
-            freeze_garbage_collector()
-            await pool.watch(handles)
+            await run()
         except MonokernelError as error:
             pool.error = error
         except Exception as error:
-            pool.error = ServerError(f"Ray Serve did not start: {error}")
+            pool.error = ServerError(f"Ray failed: {error}")
 
     @asynccontextmanager
     async def watching(app: FastAPI) -> AsyncIterator[None]:

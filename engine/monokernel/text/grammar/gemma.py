@@ -51,7 +51,7 @@ class _Writer:
 
     def _own_form(self, schema: Any, pointer: str) -> str | None:
         if not isinstance(schema, dict):
-            return "any_value" if schema else None
+            return "any_value" if schema is True else None
         keywords, kind = schema.keys() - ANNOTATIONS, schema.get("type")
         if not keywords:
             return "any_value"

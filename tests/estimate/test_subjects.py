@@ -201,5 +201,6 @@ def test_what_can_t_be_sized_is_explained(family, changes, named):
 
 def test_a_strange_activation_never_loses_the_gate():
     assert sizes(config_of("llama", hidden_act="gelu")).parameters == sizes(config_of("llama")).parameters
+    assert sizes(config_of("mixtral") | {"hidden_act": None}) == sizes(config_of("mixtral"))
     with pytest.raises(ModelError, match="hidden_act"):
         sizes(config_of("mixtral", hidden_act="SiLU."))

@@ -148,7 +148,8 @@ def _linear_attention(config: Config, hidden: int) -> int:
 
 def _gated(config: Config) -> bool:
     """Configs don't say. A gate goes with SiLU, and in Gemma, BitNet and our own families with any activation."""
-    family, activation = str(config.get("model_type")), str(config.get("hidden_act", "gelu"))
+    usual = "silu" if config.get("rms_norm_eps") else "gelu"  # Llama's descendants, or GPT's.
+    family, activation = str(config.get("model_type")), str(config.get("hidden_act", usual))
     if family in (*FAMILIES, "bitnet") or "gemma" in family:
         return True
     if activation in ("silu", "swish") or activation.endswith("glu"):

@@ -148,8 +148,9 @@ def _linear_attention(config: Config, hidden: int) -> int:
 
 def _gated(config: Config) -> bool:
     """Configs don't say. A gate goes with SiLU, and in Gemma, BitNet and our own families with any activation."""
-    usual = "silu" if config.get("rms_norm_eps") else "gelu"  # Llama's descendants, or GPT's.
-    family, activation = str(config.get("model_type")), str(config.get("hidden_act", usual))
+    family = str(config.get("model_type"))
+    usual = "silu" if config.get("rms_norm_eps") and family != "ergo" else "gelu"  # Llama's descendants, or GPT's.
+    activation = str(config.get("hidden_act", usual))
     if family in (*FAMILIES, "bitnet") or "gemma" in family:
         return True
     if activation in ("silu", "swish") or activation.endswith("glu"):

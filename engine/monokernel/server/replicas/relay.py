@@ -5,7 +5,6 @@ import json
 import logging
 import re
 from collections.abc import Callable
-from contextlib import suppress
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Message, Receive, Scope, Send
@@ -106,10 +105,12 @@ class Relay:
         left = asyncio.Event()
 
         async def pass_on() -> None:
-            with suppress(Exception):  # The pool reports a death, and the replica logs an error of its own.
+            try:
                 async for messages in batches:
                     for message in messages:
                         await reply.pass_on(message)
+            except Exception as error:
+                _log.warning("Ray lost a request to replica %d: %s", replica.index, type(error).__name__)
 
         def leave() -> None:
             left.set()

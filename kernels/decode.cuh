@@ -13,7 +13,7 @@ template <int Tokens>
 DEVICE u32 forward(State& state) {
   embed<Tokens>(state);
   if constexpr (Tokens > 1) {
-    plan_attention<TargetMixer>(state, 0);
+    plan_layer(state, 0);
     sync_consumers();
   }
   ROLLED for (int layer = 0; layer < kLayers; layer++) {

@@ -5,9 +5,9 @@
 
 struct Repack {
   char* streams;
-  PlainRows plain;  // One after another: a layer's matrices, or an expert's two, or the LM head.
-  char* router;     // A layer's, in 16 bits whatever the format of the others.
-  int layer;        // kLayers stands for the LM head.
+  PlainRows plain;    // One after another: a layer's matrices, or an expert's two, or the LM head.
+  char* unquantised;  // Those of a layer that are in 16 bits whatever the format of the others.
+  int layer;          // kLayers stands for the LM head.
   int pack;
   int expert;  // -1 stands for the layer's own matrices.
 };
@@ -41,14 +41,14 @@ DEVICE void repack_matrix(bool pack, const PlainRows& plain, char*& stream, u64&
     }
   }
   stream += M::bytes(block);
-  pieces += static_cast<u64>(M::kRows) * M::kKTiles;
+  pieces += static_cast<u64>(M::kStoredRows) * M::kKTiles;
 }
 
 template <class... M>
 DEVICE void repack_matrices(Matrices<M...>, const Repack& job, char*& stream, u64& pieces) {
-  u64 router_pieces = 0;
-  (repack_matrix<M>(job.pack, M::kRouter ? PlainRows{job.router} : job.plain, stream,
-                    M::kRouter ? router_pieces : pieces),
+  u64 unquantised_pieces = 0;
+  (repack_matrix<M>(job.pack, M::kNeverQuantised ? PlainRows{job.unquantised} : job.plain, stream,
+                    M::kNeverQuantised ? unquantised_pieces : pieces),
    ...);
 }
 

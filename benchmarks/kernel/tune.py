@@ -19,13 +19,14 @@ from monokernel.backends.base import Job
 from monokernel.backends.cuda.decoder import Decoder
 from monokernel.backends.cuda.packing import PackedModel
 from monokernel.backends.cuda.plan import Plan, multi_token
+from monokernel.backends.cuda.rope import RopeLayout
 from monokernel.backends.cuda.runtime import CudaRuntime
 from monokernel.backends.cuda.sequence import Sequence
 from monokernel.backends.cuda.source import decode_program
 from monokernel.backends.ngram.proposer import MAX_STEP_TOKENS
 from monokernel.model.presets import SHAPES, shortened
 from monokernel.quantise.at_load import quantise
-from monokernel.reference.model import cache_shape, rope_table
+from monokernel.reference.model import cache_shape
 from monokernel.request import Sampling
 from monokernel.weights.random import RandomWeights
 
@@ -64,7 +65,7 @@ def main():
         list(pool.map(runtime.compile, {decode_program(plan) for plan, _ in plans}))
 
     context, models = max(positions) + options.steps * MAX_STEP_TOKENS, {}
-    rope = rope_table(spec.attention.rope, context, runtime.device)
+    rope = RopeLayout(spec).table(context, runtime.device)
     cache = torch.randn(cache_shape(spec, context), device=runtime.device, dtype=torch.bfloat16)
     print(f"{options.shape} in {spec.format or spec.dtype}, {len(spec.layers)} layers, on {runtime.gpu.name}")
     print(f"Microseconds a step, and a checksum of the tokens, after {options.positions} positions")

@@ -1,7 +1,6 @@
 // Attention: all warps work through a split's cached positions, then one warp a column adds their results up.
 #pragma once
-#include "attention/qk_rope.cuh"
-#include "attention/sweep.cuh"
+#include "attention/wide.cuh"
 
 // Starts this block's first keys and values on their way to L2, a stage before they are needed.
 template <class A, int Tokens>
@@ -18,7 +17,7 @@ DEVICE void prefetch_cache(const State& state, const Schedules<A, Tokens>& sched
 // position also has the head's sink, which takes its share of the softmax and gives nothing.
 template <class A, int Tokens>
 DEVICE void publish_head(const State& state, const Task<A, Tokens>& task, float score, float sink) {
-  using Vector = HeadVector<A>;
+  using Vector = HeadVector<A::kHeadDim>;
   const int node = task.node_of(warp()), head = task.head_of(warp());
   const Schedule<A> schedule = task.kBundled ? planned_schedule<A>(node) : task.schedule;
   const auto& from = scratch<A>();
@@ -39,10 +38,8 @@ DEVICE void publish_head(const State& state, const Task<A, Tokens>& task, float 
   }
   denominator = denominator == 0 ? 1 : denominator;  // A long split may be empty.
   const float scale = ptx::divide(1, denominator);
-  MixerBuffers<A>& buffers = mixer_buffers<A>(state, node);
-  Split<A>& to =
-      schedule.is_long() ? buffers.long_splits[task.split] : buffers.short_splits[schedule.short_index() + task.split];
-  const u32 tag = schedule.is_long() ? schedule.long_tag() : schedule.short_tag();
+  Split<A>& to = split_mailbox(state, node, schedule, task.split);
+  const u32 tag = schedule.split_tag();
   UNROLL for (int half = 0; half < 2; half++) {
     const u32 word = pair_word(sums[2 * half] * scale, sums[2 * half + 1] * scale);
     if (Vector::active()) publish(to.output + (head * A::kHeadDim + Vector::channel(half)) / 2, word, tag);
@@ -54,7 +51,7 @@ DEVICE void publish_head(const State& state, const Task<A, Tokens>& task, float 
 // are the least busy.
 template <class A, int Tokens>
 DEVICE void receive_ancestors(State& state, const Task<A, Tokens>& task, const Node& first,
-                              const MixerVectors<A>& vectors) {
+                              const MixerVectors<A>& vectors, int layer) {
   static_assert(kStepTokens <= kWarps, "a warp takes an ancestor");
   int ancestor, position;
   if constexpr (Task<A, Tokens>::kBundled) {
@@ -72,7 +69,7 @@ DEVICE void receive_ancestors(State& state, const Task<A, Tokens>& task, const N
     position = first.root_position() + depth;
   }
   NewToken<A> token;
-  token.template receive_head<false>(state, vectors, ancestor, position, 0, task.kv_head(), true);
+  token.template receive_head<false>(state, vectors, layer, ancestor, position, 0, task.kv_head(), true);
   token.template share<Task<A, Tokens>::kBundled>(scratch<A>().uncached[ancestor]);
 }
 
@@ -92,12 +89,12 @@ DEVICE void attend_split(State& state, const Task<A, Tokens>& task, const MixerV
     tile.load_values(cached, index);
   }
 
-  if (Tokens > 1) receive_ancestors(state, task, node, vectors);
+  if (Tokens > 1) receive_ancestors(state, task, node, vectors, layer);
   NewToken<A> current = {};
   Words<1> sinks = {};  // Of a pair of heads.
   if (leads) {
     if (A::kSinks) sinks = ptx::load_early<1>(vectors.sinks + task.head_of(warp()) / 2 * 2);
-    current.template receive_head<true>(state, vectors, own, node.position, task.head_of(warp()), task.kv_head(),
+    current.template receive_head<true>(state, vectors, layer, own, node.position, task.head_of(warp()), task.kv_head(),
                                         kBundled || task.has_current());
     current.query.store_as_operand(scratch<A>().queries[warp()]);
     if (kBundled && leads_node) current.template share<true>(scratch<A>().uncached[own]);
@@ -125,8 +122,14 @@ DEVICE void attend_split(State& state, const Task<A, Tokens>& task, const MixerV
   sync_consumers();  // The next stage reuses this shared memory.
 }
 
-template <class A, int Tokens>
+template <class A, int Tokens, class Heads = WideHeads<A>>
 DEVICE void attend(State& state, const Schedules<A, Tokens>& schedules, const MixerVectors<A>& vectors, int layer) {
-  schedules.for_own_tasks([&](const Task<A, Tokens>& task) { attend_split(state, task, vectors, layer); });
+  schedules.for_own_tasks([&](const Task<A, Tokens>& task) {
+    if constexpr (A::kWide) {
+      attend_wide_split<Heads>(state, task, vectors, layer);
+    } else {
+      attend_split(state, task, vectors, layer);
+    }
+  });
   schedules.for_long_nodes([&](int node, const Schedule<A>& schedule) { merge_long(state, node, schedule); });
 }

@@ -15,18 +15,18 @@ constexpr int kBundleNodes = lesser(Tokens, A::kBundleNodes);
 // It depends on the position alone, so a token's bits don't depend on where launches begin, or on other nodes.
 template <class A>
 struct alignas(16) Schedule {
-  int first;  // Cached positions run from here up to the node's own.
+  int first;  // Cached positions run from here up to the node's own, which wide heads' tiles take too.
   int tiles;
   int splits;
-  u32 tags;  // Bit n: of the node's mailbox for n short splits. Bit 0: of the one for long splits.
+  u32 tags;  // From A::kSplitShift. Bit n: of the node's mailbox for n short splits. Bit 0: of the one for long splits.
 
   static DEVICE Schedule following(u32 old_tags, int position, int window) {
     Schedule schedule;
     schedule.first = window ? greater(0, position + 1 - window) : 0;
-    schedule.tiles = static_cast<u32>(position - schedule.first + kTilePositions - 1) / kTilePositions;
+    schedule.tiles = static_cast<u32>(position + A::kWide - schedule.first + kTilePositions - 1) / kTilePositions;
     const int few = greater(1, lesser(A::kShortSplits, ceil_div(schedule.tiles, kSplitTiles)));
     schedule.splits = schedule.is_long() ? A::kLongSplits : few;
-    schedule.tags = old_tags ^ (1u << schedule.merged_splits() | schedule.is_long());
+    schedule.tags = old_tags ^ (1u << schedule.merged_splits() | schedule.is_long()) << A::kSplitShift;
     return schedule;
   }
 
@@ -34,8 +34,9 @@ struct alignas(16) Schedule {
   // The splits that the output projection reads.
   DEVICE int merged_splits() const { return is_long() ? 1 : splits; }
   DEVICE int short_index() const { return static_cast<u32>(merged_splits() * (merged_splits() - 1)) / 2; }
-  DEVICE u32 short_tag() const { return tags >> merged_splits() & 1; }
-  DEVICE u32 long_tag() const { return tags & 1; }
+  DEVICE u32 short_tag() const { return tags >> A::kSplitShift >> merged_splits() & 1; }
+  DEVICE u32 long_tag() const { return tags >> A::kSplitShift & 1; }
+  DEVICE u32 split_tag() const { return is_long() ? long_tag() : short_tag(); }
 };
 
 struct alignas(8) Bundle {

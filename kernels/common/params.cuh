@@ -8,7 +8,7 @@ struct NgramTable;
 
 // One request. `text` and `prediction` each follow kLongestMatch tokens that may be read.
 struct Sequence {
-  u16* cache;              // [layer][keys, values][head][position][channel]
+  u16* cache;              // As monokernel/reference/cache.py lays it out.
   int* text;               // [position]. The first block appends what is chosen.
   const int* prediction;   // [predicted]
   AcceptanceStats* stats;  // Null without speculation.
@@ -34,18 +34,20 @@ struct Sequence {
   float presence_penalty;
   float frequency_penalty;
   int eos[kMaxEos];  // Unused entries are -1.
+  int long_rope;     // Whether the text is so long that it takes LongRoPE's other table.
 };
 
 struct Launch {
-  const char* streams;    // The packed matrices: see pipeline/layout.cuh.
-  const u16* vectors;     // [layer][kVectorValues]: see layers/vectors.cuh.
-  const u16* final_norm;  // [hidden]
-  const u16* embedding;   // [vocab][hidden]
-  const float* rope;      // [position][pair][cos, sin]
-  const int* windows;     // [layer]; 0 attends to everything.
-  Mailboxes* mailboxes;   // Zeroed before each launch.
-  float* node_logits;     // [node][vocab]: too many for shared memory.
+  const char* streams;     // The packed matrices: see pipeline/layout.cuh.
+  const u16* vectors;      // [layer][kVectorValues]: see layers/vectors.cuh.
+  const Norm* final_norm;  // [hidden]
+  const u16* embedding;    // [vocab][hidden]
+  const float* rope;       // [position][pair][cos, sin], with the tables of all layers side by side.
+  const int* windows;      // [layer]; 0 attends to everything.
+  Mailboxes* mailboxes;    // Zeroed before each launch.
+  float* node_logits;      // [node][vocab]: too many for shared memory.
   NgramTable* ngrams;
+  void* draft_log;             // See delta_net/state.cuh.
   u32* routed;                 // [layer][expert]: counts the times that each is chosen.
   Words<4>* trace;             // [block][stage] of the last step, in a traced build.
   const char* draft_streams;   // The drafter's matrices,

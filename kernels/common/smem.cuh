@@ -44,7 +44,7 @@ struct Shared {
     alignas(16) float multi_partial[2][kWarps][kStepTokens][kMultiBatchRows + 8];
   };
   alignas(16) float squares[kStepTokens][kWarps];
-  float residual[kStepTokens][ResidualRows::kMaxRows];
+  float residual[(1 + kOutputSets) * kStepTokens][ResidualRows::kMaxRows];  // See layers/residual.cuh.
   AttentionPlan attention_plan;
   TokenTree tree;
   u32 matches[kWarps];

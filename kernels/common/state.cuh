@@ -11,7 +11,7 @@ struct State {
   int lane;  // Read afresh as each GEMV begins, and valid until its end: see ptx::thread.
   RingReader ring;
   Trace trace;
-  u32 tags = 0;         // Bit n: of node n's mixer mailboxes. Where kinds differ, each FFN has a byte of its own.
+  u32 tags = 0;         // Bit n: of node n's mailboxes. Mixers or FFNs that some layers lack have a byte each.
   u32 split_tags = 0;   // The first node's: see Schedule.
   u32 partial_set = 0;  // Which of Shared::partial the next batch takes.
   u32 arrivals = 0;
@@ -41,11 +41,17 @@ DEVICE Node node_at(const State& state, int node) {
   return {nodes_of<A>()[0].token, state.position, A::kDrafts ? nodes_of<A>()[0].sequence : 0};
 }
 
-DEVICE u32 tag_of(u32 tags, int node) { return kStepTokens == 1 && Kinds::kCount == 1 ? tags : tags >> node & 1; }
+DEVICE u32 tag_of(u32 tags, int node) {
+  return kStepTokens == 1 && Mixers::kCount == 1 && Ffns::kCount == 1 ? tags : tags >> node & 1;
+}
 template <class F>
 DEVICE u32 ffn_tag(const State& state, int node) {
-  static_assert(F::kTagShift + kStepTokens <= 32, "a model has up to three kinds of FFN");
+  static_assert(F::kTagShift + kStepTokens <= 32, "see the plan");
   return tag_of(state.tags >> F::kTagShift, node);
+}
+template <class A>
+DEVICE u32 mixer_tag(const State& state, int node) {
+  return ffn_tag<A>(state, node);
 }
 template <int Tokens>
 DEVICE u32 flipped_tags(const State& state, int shift = 0) {

@@ -34,6 +34,8 @@ struct Normed {
   }
 };
 
+DEVICE float scaled_embedding(float value) { return kEmbeddingScale == 1 ? value : value * kEmbeddingScale; }
+
 // Where the nodes' residuals are: in `mailbox` or, if not `posted`, in their tokens' embeddings.
 template <class A>
 struct Residuals {
@@ -47,7 +49,7 @@ struct Residuals {
   // Four columns from each `piece_of(i)`, whose vectors are all `node`.
   template <int Tokens, int Count, class PieceOf>
   DEVICE void fetch(State& state, int node, PendingLoad<4> (&pending)[Count], PieceOf piece_of) const {
-    const u32* from = mixer_buffers<A>(state, node).residual[mailbox];
+    const u32* from = node_buffers<A>(state, node).residual[mailbox];
     UNROLL for (int i = 0; i < Count; i++) {
       pending[i].expect(from + piece_of(i).column, tag_of(tags, node), piece_of(i).exists);
     }
@@ -57,7 +59,8 @@ struct Residuals {
     UNROLL for (int i = 0; i < Count; i++) {
       Words<2> pairs = {};
       ptx::load_relaxed_if(pending[i].missing, pairs, embedding + token * kHidden + piece_of(i).column);
-      UNROLL for (int j = 0; j < 4; j++) pending[i].words.at[j] = ptx::bits(half_at(pairs, j));
+      UNROLL for (int j = 0; j < 4; j++) pending[i].words.at[j] =
+          ptx::bits(A::kDrafts ? half_at(pairs, j) : scaled_embedding(half_at(pairs, j)));
     }
   }
 };
@@ -66,22 +69,22 @@ DEVICE void add_squares(float& squares, const PendingLoad<4>& one) {
   UNROLL for (int j = 0; j < 4; j++) squares = fmaf(one.value(j), one.value(j), squares);
 }
 
-template <class M>
-DEVICE void store_normed(u16* input, const Piece& piece, const PendingLoad<4>& one, Words<2> weights, float squares) {
+template <class M, class Weights>
+DEVICE void store_normed(u16* input, const Piece& piece, const PendingLoad<4>& one, Weights weights, float squares) {
   float x[4];
-  UNROLL for (int j = 0; j < 4; j++) x[j] = one.value(j) * (range_scale<M>(squares) * half_at(weights, j));
+  UNROLL for (int j = 0; j < 4; j++) x[j] = one.value(j) * (range_scale<M>(squares) * weights.at(j));
   if (piece.exists) view<Words<2>>(input + piece.column) = {Half::pack(x[0], x[1]), Half::pack(x[2], x[3])};
 }
 
-template <class M, class From>
-DEVICE Normed<M, 1> load_one_normed(State& state, const From& from, const u16* norm) {
+template <class M, class From, class Norm>
+DEVICE Normed<M, 1> load_one_normed(State& state, const From& from, Norm norm) {
   using Mine = Cover<M, 4>;
   constexpr int kLoads = Mine::loads(1);
   Piece pieces[kLoads];
-  Words<2> weights[kLoads] = {};
+  NormWeights<Norm, 4> weights[kLoads];
   UNROLL for (int i = 0; i < kLoads; i++) {
     pieces[i] = Mine::piece(i);
-    if (pieces[i].exists) weights[i] = ptx::load_early<2>(norm + pieces[i].column);
+    if (pieces[i].exists) weights[i].load(norm, pieces[i].column);
   }
   from.await(state);
   PendingLoad<4> pending[kLoads];
@@ -94,8 +97,8 @@ DEVICE Normed<M, 1> load_one_normed(State& state, const From& from, const u16* n
 }
 
 // For equal bits, a lane keeps the squares of four of load_one_normed's lanes apart, and adds them as those do.
-template <class M, int Tokens, class From>
-DEVICE Normed<M, Tokens> load_several_normed(State& state, const From& from, const u16* norm) {
+template <class M, int Tokens, class From, class Norm>
+DEVICE Normed<M, Tokens> load_several_normed(State& state, const From& from, Norm norm) {
   constexpr int kParts = ceil_div(M::kKTiles, kWarps) * M::kParts;
   constexpr int kTogether = ceil_div(kParts, ceil_div(kParts, kMultiLoads));
   const int own = state.warp * M::kTileK + state.lane % 8 * 4;
@@ -113,9 +116,9 @@ DEVICE Normed<M, Tokens> load_several_normed(State& state, const From& from, con
           const bool all_have = part_offset<M>(first + i) + kWarps * M::kTileK <= M::kColumns;
           return Piece{node, column, first + i < kParts && (all_have ? end > 0 : column < end)};
         };
-        Words<2> weights[kTogether] = {};
+        NormWeights<Norm, 4> weights[kTogether];
         UNROLL for (int i = 0; i < kTogether; i++) {
-          if (pass == 1 && piece_of(i).exists) weights[i] = ptx::load_early<2>(norm + piece_of(i).column);
+          if (pass == 1 && piece_of(i).exists) weights[i].load(norm, piece_of(i).column);
         }
         PendingLoad<4> pending[kTogether];
         from.template fetch<Tokens>(state, node, pending, piece_of);
@@ -133,8 +136,8 @@ DEVICE Normed<M, Tokens> load_several_normed(State& state, const From& from, con
   return normed;
 }
 
-template <class M, int Tokens, class From>
-DEVICE Normed<M, Tokens> load_normed(State& state, const From& from, const u16* norm) {
+template <class M, int Tokens, class From, class Norm>
+DEVICE Normed<M, Tokens> load_normed(State& state, const From& from, Norm norm) {
   if constexpr (Tokens == 1) {
     return load_one_normed<M>(state, from, norm);
   } else {
@@ -144,6 +147,7 @@ DEVICE Normed<M, Tokens> load_normed(State& state, const From& from, const u16* 
 
 // Valid in the GEMV's epilogue.
 DEVICE float sum_of_squares(int node) { return tree_sum<kWarps>(shared().squares[node]); }
+template <int Width = kTrueHidden>
 DEVICE float inverse_rms(int node, float eps) {
-  return ptx::rsqrt(fmaf(sum_of_squares(node), 1.0f / kTrueHidden, eps));
+  return ptx::rsqrt(fmaf(sum_of_squares(node), 1.0f / Width, eps));
 }

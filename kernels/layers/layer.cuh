@@ -1,59 +1,117 @@
-// A decoder layer: five stages, or six with a router, each of which begins by waiting for the one before. The stages
-// take the layer's kind L, or its mixer A, as a template argument.
+// A decoder layer: a mixer and an FFN, in five stages or a few more, each of which begins by waiting for the one
+// before. The stages take the mixer's type A, or the FFN's in L, as a template argument.
 #pragma once
-#include "attention/attention.cuh"
+#include "attention/latent.cuh"
+#include "delta_net/conv.cuh"
+#include "delta_net/delta_rule.cuh"
 #include "layers/moe.cuh"
+#include "layers/output_norm.cuh"
 
 template <class A>
-DEVICE void publish_qkv(const State& state, int node, int index, float value) {
-  publish(mixer_buffers<A>(state, node).qkv + A::Qkv::first(ptx::block()) + index, ptx::bits(value),
-          tag_of(state.tags, node));
+DEVICE void add_mixer_output(const State& state, const MixerVectors<A>& vectors, int node, int index, float sum) {
+  if constexpr (A::kOutBias) sum = with_bias<true>(sum, vectors.out_bias, index);
+  add_to_residual<A>(state, node, index, sum, kAfterAttention);
 }
 
-template <class A, int Tokens>
-DEVICE void project_qkv(State& state, const MixerVectors<A>& vectors, bool first_layer) {
-  using Qkv = typename A::Qkv;
-  gemv<Qkv, Tokens>(
-      state,
-      [&](int) {
-        const u32 tags = flipped_tags<Tokens>(state);  // The layer before's.
-        return load_normed<Qkv, Tokens>(state, Residuals<A>{kAfterMlp, tags, !first_layer}, vectors.attention_norm);
-      },
-      [&](int node, int index, const float* sums) {
-        publish_qkv<A>(state, node, index, sums[0] * inverse_rms(node, A::kRmsEps));
-      });
-}
-
+// Straight from attention's splits.
 template <class A, int Tokens>
 DEVICE void project_out(State& state, const MixerVectors<A>& vectors, const Schedules<A, Tokens>& schedules) {
   const int max_splits = schedules.max_merged_splits();
   gemv<typename A::Out, Tokens>(
-      state, [&](int) { return load_attention(state, schedules, max_splits); },
-      [&](int node, int index, const float* sums) {
-        const float output = with_bias<A::kOutBias>(sums[0], vectors.out_bias, index);
-        add_to_residual<A>(state, node, index, output, kAfterAttention);
-      });
+      state, [&](int) { return load_attention<typename A::Out>(state, schedules, max_splits); },
+      [&](int node, int index, const float* sums) { add_mixer_output<A>(state, vectors, node, index, sums[0]); });
+}
+
+// From what publish_mixed sent.
+template <class A, int Tokens>
+DEVICE void project_mixed(State& state, const MixerVectors<A>& vectors) {
+  signal_arrival<A>(state);
+  state.trace.end_stage(state.launch);
+  multiply_activations<OfTarget<typename A::Output>, Tokens>(state, [&](int node, int index, const float* sums) {
+    add_mixer_output<A>(state, vectors, node, index, sums[0]);
+  });
+}
+
+template <int Tokens>
+DEVICE void flip_tags(State& state, int own_shift) {
+  state.tags = flipped_tags<Tokens>(state);
+  if (own_shift > 0) state.tags = flipped_tags<Tokens>(state, own_shift);
+}
+
+template <class A, int Tokens>
+DEVICE void run_attention(State& state, const MixerVectors<A>& vectors, int layer) {
+  const Schedules<A, Tokens> schedules(state, layer);
+  flip_tags<Tokens>(state, A::kTagShift);
+  prefetch_cache(state, schedules, layer);
+  project_qkv<A, Tokens>(state, vectors, layer == 0,
+                         [&](int node, int index, float value) { publish_qkv<A>(state, node, index, value); });
+  if constexpr (A::kLatent) {
+    project_queries<A, Tokens>(state, vectors);
+    state.trace.end_stage(state.launch);
+    attend<A, Tokens, LatentHeads<A>>(state, schedules, vectors, layer);
+    signal_arrival<A>(state);
+    project_values(state, schedules);
+    project_mixed<A, Tokens>(state, vectors);
+  } else {
+    state.trace.end_stage(state.launch);
+    attend(state, schedules, vectors, layer);
+    if constexpr (A::kWide || A::kGated) {
+      publish_merged(state, schedules, vectors);
+      project_mixed<A, Tokens>(state, vectors);
+    } else {
+      signal_arrival<A>(state);
+      state.trace.end_stage(state.launch);
+      project_out(state, vectors, schedules);
+    }
+  }
+}
+
+template <class A, int Tokens>
+DEVICE void run_delta_net(State& state, const MixerVectors<A>& vectors, int layer) {
+  flip_tags<Tokens>(state, A::kTagShift);
+  prefetch_matrices<A, Tokens>(state, vectors, layer);
+  project_and_convolve<A, Tokens>(state, vectors, layer);
+  state.trace.end_stage(state.launch);
+  apply_delta_rule<A, Tokens>(state, vectors, layer);
+  project_mixed<A, Tokens>(state, vectors);
+}
+
+// In a step of several nodes, ahead of the layer.
+DEVICE void plan_layer(const State& state, int layer) {
+  visit_kind(Mixers{}, layer, [&](auto mixer) {
+    if constexpr (!decltype(mixer)::kRecurrent) plan_attention<decltype(mixer)>(state, layer);
+  });
 }
 
 template <class A, int Tokens>
 DEVICE void run_mixer(State& state, const MixerVectors<A>& vectors, int layer) {
-  const Schedules<A, Tokens> schedules(state, layer);
-  state.tags = flipped_tags<Tokens>(state);
-  prefetch_cache(state, schedules, layer);
-  project_qkv<A, Tokens>(state, vectors, layer == 0);
-  state.trace.end_stage(state.launch);
-  attend(state, schedules, vectors, layer);
-  signal_arrival<A>(state);
-  state.trace.end_stage(state.launch);
-  project_out(state, vectors, schedules);
-  signal_arrival<A>(state);
-  if (Tokens > 1 && layer + 1 < kLayers) plan_attention<A>(state, layer + 1);
-  state.trace.end_stage(state.launch);
+  if constexpr (A::kRecurrent) {
+    run_delta_net<A, Tokens>(state, vectors, layer);
+  } else {
+    run_attention<A, Tokens>(state, vectors, layer);
+  }
+  if constexpr (kOutputSets > 0)
+    publish_normalised<A, Tokens>(state, kAfterAttention, vectors.attention_out_norm, 1, [](int) {});
 }
 
-template <class L, int Tokens>
-DEVICE void run_ffn(State& state, const FfnVectors<typename L::Ffn>& vectors, int layer) {
-  using F = typename L::Ffn;
+template <class F, int Tokens>
+DEVICE void publish_ffn_normalised(State& state, const FfnVectors<F>& vectors) {
+  float factor = 1;
+  if constexpr (F::kScaled) factor = widen(vectors.residual_scale[0]);
+  publish_normalised<TargetMixer, Tokens>(
+      state, kAfterMlp, vectors.mlp_out_norm, factor, [&]([[maybe_unused]] int node) {
+        if constexpr (F::kApart) {
+          float* sum = stage_outputs(node);
+          add_normalised<TargetMixer>(state, node, kSharedOutput, stage_outputs(node, 1), vectors.shared_out_norm, sum);
+          add_normalised<TargetMixer>(state, node, kExpertsOutput, stage_outputs(node, 2), vectors.experts_out_norm,
+                                      sum);
+        }
+      });
+}
+
+template <class F, int Tokens>
+DEVICE void run_ffn(State& state, const FfnVectors<F>& vectors, int layer) {
+  using L = OfTarget<F>;
   if (F::kTagShift > 0) state.tags = flipped_tags<Tokens>(state, F::kTagShift);
   if constexpr (F::kRouted) {
     route<L, Tokens>(state, vectors, layer);
@@ -62,7 +120,7 @@ DEVICE void run_ffn(State& state, const FfnVectors<typename L::Ffn>& vectors, in
   } else {
     project_gate_up<L, Tokens>(state, vectors);
   }
-  signal_arrival<typename L::Mixer>(state);
+  signal_arrival<TargetMixer>(state);
   state.trace.end_stage(state.launch);
   if constexpr (F::kRouted) {
     project_experts_down<L, Tokens>(state, vectors);
@@ -70,17 +128,24 @@ DEVICE void run_ffn(State& state, const FfnVectors<typename L::Ffn>& vectors, in
     project_down<L, Tokens>(state, vectors);
     if (kRouted) state.ring.rewind();  // Among routed layers, each is a segment.
   }
-  signal_arrival<typename L::Mixer>(state);
+  if constexpr (kOutputSets > 0) publish_ffn_normalised<F, Tokens>(state, vectors);
+  signal_arrival<TargetMixer>(state);
   state.trace.end_stage(state.launch);
 }
 
-// Today's kinds all have one mixer, so its code is there once.
+// Each mixer's code is there once, and each FFN's, however layers pair them.
 template <int Tokens>
 DEVICE void run_layer(State& state, int layer) {
   const LayerVectors vectors = {state.launch.vectors + static_cast<long long>(layer) * kVectorValues};
-  run_mixer<TargetMixer, Tokens>(state, vectors.mixer<TargetMixer>(), layer);
-  visit_kind(Kinds{}, layer, [&](auto kind) {
-    using L = decltype(kind);
-    run_ffn<L, Tokens>(state, vectors.ffn<L>(), layer);
+  visit_kind(Mixers{}, layer, [&](auto mixer) {
+    using A = decltype(mixer);
+    run_mixer<A, Tokens>(state, vectors.mixer<A>(), layer);
+  });
+  signal_arrival<TargetMixer>(state);
+  if (Tokens > 1 && layer + 1 < kLayers) plan_layer(state, layer + 1);
+  state.trace.end_stage(state.launch);
+  visit_kind(Ffns{}, layer, [&](auto ffn) {
+    using F = decltype(ffn);
+    run_ffn<F, Tokens>(state, vectors.ffn<F>(), layer);
   });
 }

@@ -12,6 +12,11 @@ constexpr float kLargestLogit = 1e18f;  // Leaves range for differences, and for
 DEVICE int first_id() { return Head::first(ptx::block()); }
 DEVICE int own_ids(const Sequence& sequence) { return lesser(Head::rows(ptx::block()), sequence.vocab - first_id()); }
 
+// kSoftcap * tanh(logit / kSoftcap). Infinity stays an error.
+DEVICE float soft_capped(float logit) {
+  return kSoftcap > 0 ? fmaf(logit, 0, kSoftcap * fmaf(2, sigmoid(logit * (2 / greater(kSoftcap, 1e-9f))), -1)) : logit;
+}
+
 // Hands one of this block's logits to the sampler. Returns this thread's status flags.
 DEVICE u32 offer_logit(const State& state, const Sequence& sequence, int index, float logit) {
   const int id = first_id() + index;
@@ -33,7 +38,7 @@ DEVICE u32 project_head(State& state) {
       },
       [&](int node, int index, const float* sums) {
         const int id = first_id() + index;
-        const float logit = sums[0] * inverse_rms(node, kRmsEps);
+        const float logit = soft_capped(sums[0] * inverse_rms(node, kRmsEps));
         if (Tokens == 1) status |= offer_logit(state, launch.sequences[0], index, logit);
         if (Tokens > 1) launch.node_logits[node * kVocab + id] = logit;
         if (node > 0 || id > 0) return;

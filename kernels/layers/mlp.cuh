@@ -13,7 +13,9 @@ DEVICE float activate(float gate, float up) {
     gate = gate > F::kGateLimit ? F::kGateLimit : gate;
     up = (up > F::kGateLimit ? F::kGateLimit : up < -F::kGateLimit ? -F::kGateLimit : up) + 1;
   }
-  return ptx::divide(gate, 1 + ptx::exp2(-F::kGateSlope * kLog2E * gate)) * up;
+  const float curved =
+      F::kGelu ? fmaf(0.044715f * gate * gate, gate, gate) : gate;  // tanh's GELU is a sigmoid of this.
+  return ptx::divide(gate, 1 + ptx::exp2(-F::kGateSlope * kLog2E * curved)) * up;
 }
 
 // A run of GateUp's sums makes two activations.
@@ -31,23 +33,24 @@ DEVICE void publish_activations(const State& state, int node, int slot, int inde
 }
 
 // For a matrix that reads the residual after attention.
-template <class M, class L, int Tokens>
-DEVICE Normed<M, Tokens> load_ffn_input(State& state, const FfnVectors<typename L::Ffn>& vectors) {
-  return load_normed<M, Tokens>(state, Residuals<typename L::Mixer>{kAfterAttention, state.tags}, vectors.mlp_norm);
+template <class M, class L, int Tokens, class Weight>
+DEVICE Normed<M, Tokens> load_ffn_input(State& state, const Weight* norm) {
+  return load_normed<M, Tokens>(state, Residuals<typename L::Mixer>{kAfterAttention, state.tags}, norm);
 }
 
 template <class L, int Tokens>
 DEVICE void project_gate_up(State& state, const FfnVectors<typename L::Ffn>& vectors) {
   using GateUp = typename L::Ffn::GateUp;
   gemv<GateUp, Tokens>(
-      state, [&](int) { return load_ffn_input<GateUp, L, Tokens>(state, vectors); },
+      state, [&](int) { return load_ffn_input<GateUp, L, Tokens>(state, vectors.mlp_norm); },
       [&](int node, int index, const float* sums) {
         publish_activations<L>(state, node, 0, index, sums, vectors.gate_up_bias[0]);
       });
 }
 
-template <class L, int Tokens>
-DEVICE void project_down(State& state, const FfnVectors<typename L::Ffn>& vectors) {
+// `Down` times the activations in its mailbox.
+template <class L, int Tokens, class Epilogue>
+DEVICE void multiply_activations(State& state, Epilogue epilogue) {
   using Down = typename L::Ffn::Down;
   [[maybe_unused]] ActivationWindows<L, Tokens> windows;
   gemv<Down, Tokens>(
@@ -60,8 +63,13 @@ DEVICE void project_down(State& state, const FfnVectors<typename L::Ffn>& vector
           return windows.load(state, k_tile, 0);
         }
       },
-      [&](int node, int index, const float* sums) {
-        const float output = with_bias<L::Ffn::kBias>(sums[0], vectors.down_bias[0], index);
-        add_to_residual<typename L::Mixer>(state, node, index, output, kAfterMlp);
-      });
+      epilogue);
+}
+
+template <class L, int Tokens>
+DEVICE void project_down(State& state, const FfnVectors<typename L::Ffn>& vectors) {
+  multiply_activations<L, Tokens>(state, [&](int node, int index, const float* sums) {
+    const float output = with_bias<L::Ffn::kBias>(sums[0], vectors.down_bias[0], index);
+    add_to_residual<typename L::Mixer>(state, node, index, output, kAfterMlp);
+  });
 }

@@ -24,15 +24,71 @@ DEVICE void prefetch_biases(const State& state, const FfnVectors<typename L::Ffn
   }
 }
 
+template <class F>
+DEVICE const auto* experts_norm(const FfnVectors<F>& vectors) {
+  if constexpr (F::kApart) {
+    return vectors.experts_norm;
+  } else {
+    return vectors.mlp_norm;
+  }
+}
+
+// The router's input is still there, unless it is `Lost`. But in FP16 each warp has scaled its own K-tiles, and M's may
+// differ.
+template <class M, class L, int Tokens, bool Lost, class Weight>
+DEVICE Reused after_router(State& state, const Weight* norm) {
+  if constexpr (Lost || Half::kNarrowRange) {
+    return {load_ffn_input<M, L, Tokens>(state, norm).settle()};
+  } else {
+    return {Unscaled{}.settle()};
+  }
+}
+
+// A shared expert's two stages lie on either side of the choice, so that each hides the other's exchange.
+template <class L, int Tokens>
+DEVICE void project_shared_gate_up(State& state, const FfnVectors<typename L::Ffn>& vectors) {
+  using Own = OfTarget<typename L::Ffn::SharedExpert>;
+  using GateUp = typename Own::Ffn::GateUp;
+  if (L::Ffn::kApart || Half::kNarrowRange) sync_consumers();  // The router may still be reading Shared::squares.
+  gemv<GateUp, Tokens>(
+      state, [&](int) { return after_router<GateUp, L, Tokens, L::Ffn::kApart>(state, vectors.mlp_norm); },
+      [&](int node, int index, const float* sums) { publish_activations<Own>(state, node, 0, index, sums, nullptr); });
+}
+template <class L, int Tokens>
+DEVICE void project_shared_down(State& state) {
+  using F = typename L::Ffn;
+  multiply_activations<OfTarget<typename F::SharedExpert>, Tokens>(state, [&](int node, int index, const float* sums) {
+    float& value = stage_outputs(node, F::kApart)[index];
+    value = fmaf(F::kSharedGate ? routes().weights[node][F::kActive + F::kSharedGate - 1] : 1, sums[0], value);
+  });
+}
+
+// Up to the experts' own matrices.
+template <class L, int Tokens>
+DEVICE void route(State& state, const FfnVectors<typename L::Ffn>& vectors, int layer) {
+  static_assert(kStepTokens <= kWarps, "a warp takes a node");
+  score_experts<L, Tokens>(state, vectors);
+  if constexpr (L::Ffn::kShared) {
+    project_shared_gate_up<L, Tokens>(state, vectors);
+    signal_arrival<typename L::Mixer>(state);
+  } else {
+    state.ring.rewind();
+  }
+  if (state.warp < node_count<Tokens>(state)) choose_experts<L>(state, vectors, layer, state.warp);
+  if (Tokens > 1) sync_consumers();
+  if (state.warp == 0) list_active_experts<Tokens>(state);
+  sync_consumers();
+  if constexpr (L::Ffn::kShared) {
+    project_shared_down<L, Tokens>(state);
+    state.ring.rewind();
+  }
+}
+
 template <class L, int Tokens>
 DEVICE void project_experts_gate_up(State& state, const FfnVectors<typename L::Ffn>& vectors) {
   using F = typename L::Ffn;
   if constexpr (F::kBias) prefetch_biases<L, Tokens>(state, vectors);
-  // The router's input is still there. But in FP16 each warp has scaled its own K-tiles, and the experts' may differ.
-  Reused input = {Unscaled{}.settle()};
-  if constexpr (Half::kNarrowRange) {
-    input = {load_ffn_input<typename F::GateUp, L, Tokens>(state, vectors).settle()};
-  }
+  const Reused input = after_router<typename F::GateUp, L, Tokens, F::kShared>(state, experts_norm<F>(vectors));
   const int count = active_count<L, Tokens>();
   ROLLED for (int turn = 0; turn < count; turn++) {
     gemv<typename F::GateUp, Tokens>(
@@ -62,12 +118,13 @@ DEVICE void project_experts_down(State& state, const FfnVectors<typename L::Ffn>
           return Tokens == 1 ? Unscaled{} : windows.load(state, k_tile, slot_of(windows.own_node(state) % Tokens));
         },
         [&](int node, int index, const float* sums) {
-          float& value = shared().residual[node][index];
+          float& value = stage_outputs(node, 2 * F::kApart)[index];
           if (const int slot = slot_of(node); slot >= 0) {
             const float output = with_bias<F::kBias>(sums[0], vectors.down_bias[expert], index);
             value = fmaf(routes().weights[node][slot], output, value);
           }
-          if (turn + 1 == count) publish_residual<typename L::Mixer>(state, node, index, value, kAfterMlp);
+          if (kOutputSets == 0 && turn + 1 == count)
+            publish_residual<typename L::Mixer>(state, node, index, value, kAfterMlp);
         },
         Tokens == 1 ? slot_of(0) * F::Down::kKTiles : 0);
     state.ring.rewind();

@@ -1,6 +1,12 @@
 // A block keeps the rows of the residual that it updates, in FP32.
 #pragma once
-#include "comm/mailbox.cuh"
+#include "gemv/rmsnorm.cuh"
+
+// Where a stage adds its outputs: to the residual, or if they are to be normalised first, beside it. Experts that are
+// apart have two more sets. Those beside the residual are zero between stages.
+DEVICE float* stage_outputs(int node, int set = 0) {
+  return shared().residual[(kOutputSets > 0) * (1 + set) * kStepTokens + node];
+}
 
 template <int Tokens>
 DEVICE void embed(const State& state) {
@@ -10,7 +16,8 @@ DEVICE void embed(const State& state) {
     const u16* row =
         state.launch.embedding + static_cast<u64>(node_at<TargetMixer, Tokens>(state, node).token) * kHidden;
     if (index < ResidualRows::rows(ptx::block())) {
-      shared().residual[node][index] = widen(row[ResidualRows::first(ptx::block()) + index]);
+      shared().residual[node][index] = scaled_embedding(widen(row[ResidualRows::first(ptx::block()) + index]));
+      UNROLL for (int set = 0; set < kOutputSets; set++) stage_outputs(node, set)[index] = 0;
     }
   }
 }
@@ -22,11 +29,15 @@ DEVICE float with_bias(float sum, const u16* bias, int index) {
 
 template <class A>
 DEVICE void publish_residual(const State& state, int node, int index, float value, Residual mailbox) {
-  u32* to = mixer_buffers<A>(state, node).residual[mailbox] + (ResidualRows::first(ptx::block()) + index);
+  u32* to = node_buffers<A>(state, node).residual[mailbox] + (ResidualRows::first(ptx::block()) + index);
   publish(to, ptx::bits(value), tag_of(state.tags, node));
 }
 
 template <class A>
 DEVICE void add_to_residual(const State& state, int node, int index, float sum, Residual mailbox) {
-  publish_residual<A>(state, node, index, shared().residual[node][index] += sum, mailbox);
+  if constexpr (kOutputSets > 0 && !A::kDrafts) {
+    stage_outputs(node)[index] += sum;  // See layers/output_norm.cuh.
+  } else {
+    publish_residual<A>(state, node, index, shared().residual[node][index] += sum, mailbox);
+  }
 }

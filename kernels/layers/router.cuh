@@ -11,38 +11,82 @@ DEVICE void score_experts(State& state, const FfnVectors<typename L::Ffn>& vecto
   const int first = Router::first(ptx::block());
   if (F::kRouterBias && ptx::thread() == 0) ptx::prefetch_line(vectors.router_bias + first);
   gemv<Router, Tokens>(
-      state, [&](int) { return load_ffn_input<Router, L, Tokens>(state, vectors); },
+      state,
+      [&](int) {
+        if constexpr (F::kApart) {
+          return load_ffn_input<Router, L, Tokens>(state, vectors.router_norm);
+        } else {
+          return load_ffn_input<Router, L, Tokens>(state, vectors.mlp_norm);
+        }
+      },
       [&](int node, int index, const float* sums) {
         const float score =
             sums[0] * inverse_rms(node, F::kRmsEps) + (F::kRouterBias ? widen(vectors.router_bias[first + index]) : 0);
         publish(ffn_buffers<L>(state, node).scores + first + index, ptx::bits(score), ffn_tag<F>(state, node));
       });
-  state.ring.rewind();
 }
 
-// One warp's work. An expert's id replaces the last bits of its score, so one reduction finds each next best, ties go
-// to the lower id, and even NaN gives kActive different experts.
+DEVICE int expert_at(int i) { return i * 32 + lane(); }
+
+// An expert's id replaces the last bits of its score, so one reduction finds each next best, ties go to the lower id,
+// and even NaN gives kActive different experts. A key of 0 stands for no expert.
+template <class F>
+constexpr u32 kExpertIdMask = F::kExperts < 256 ? 255 : 4095;
+
+// Leaves only their ids in the keys of experts outside the groups whose best two have the greatest sums.
+template <class F>
+DEVICE void keep_best_groups(u32 (&keys)[kExpertsPerLane]) {
+  static_assert(F::kGroups <= 32, "a lane holds a group");
+  const auto group_of = [](int i) { return expert_at(i) / (F::kExperts / F::kGroups); };
+  u32 own = 0;
+  ROLLED for (int group = 0; group < F::kGroups; group++) {
+    u32 best[2] = {};
+    UNROLL for (int place = 0; place < 2; place++) {
+      UNROLL for (int i = 0; i < kExpertsPerLane; i++) {
+        if (group_of(i) == group && (place == 0 || keys[i] != best[0])) best[place] = greater(best[place], keys[i]);
+      }
+      best[place] = ptx::warp_max(best[place]);
+    }
+    const float sum = from_ordered(best[0] | kExpertIdMask<F>) + from_ordered(best[1] | kExpertIdMask<F>);
+    if (lane() == group) own = (ordered(sum) | 63) - group;
+  }
+  u32 kept = 0;
+  UNROLL for (int turn = 0; turn < F::kActiveGroups; turn++) {
+    const bool best = ptx::warp_max(own) == own;
+    kept |= ptx::warp_or(best << lane());
+    own = best ? 0 : own;
+  }
+  UNROLL for (int i = 0; i < kExpertsPerLane; i++) keys[i] &= kept >> group_of(i) % 32 & 1 ? ~0u : kExpertIdMask<F>;
+}
+
+// One warp's work.
 template <class L>
-DEVICE void choose_experts(State& state, int layer, int node) {
+DEVICE void choose_experts(State& state, const FfnVectors<typename L::Ffn>& vectors, int layer, int node) {
   using F = typename L::Ffn;
-  constexpr u32 kIdMask = F::kExperts < 256 ? 255 : 4095;
-  static_assert(F::kExperts <= kIdMask, "a key of 0 stands for no expert");
-  PendingLoad<1> scores[kExpertsPerLane];
-  const auto id = [](int i) { return i * 32 + lane(); };
-  UNROLL for (int i = 0; i < kExpertsPerLane; i++) {
-    scores[i].expect(ffn_buffers<L>(state, node).scores + id(i), ffn_tag<F>(state, node), id(i) < F::kExperts);
+  constexpr u32 kIdMask = kExpertIdMask<F>;
+  static_assert(F::kExperts <= kIdMask, "see the plan");
+  PendingLoad<1> scores[kExpertsPerLane + F::kSharedGate];
+  [[maybe_unused]] float own[kExpertsPerLane];  // Each expert's bias to the choice, or the scale of its weight.
+  UNROLL for (int i = 0; i < kExpertsPerLane + F::kSharedGate; i++) {
+    const bool gate = i == kExpertsPerLane;
+    scores[i].expect(ffn_buffers<L>(state, node).scores + (gate ? F::kExperts : expert_at(i)), ffn_tag<F>(state, node),
+                     gate || expert_at(i) < F::kExperts);
+    if constexpr (F::kSigmoid) own[i % kExpertsPerLane] = vectors.choice_bias[expert_at(i % kExpertsPerLane)];
+    if constexpr (F::kApart) own[i % kExpertsPerLane] = widen(vectors.expert_scales[expert_at(i % kExpertsPerLane)]);
   }
   receive(state, scores);
 
   u32 keys[kExpertsPerLane], top = 0;
   int slots[kExpertsPerLane];
   UNROLL for (int i = 0; i < kExpertsPerLane; i++) {
-    const u32 key = id(i) < F::kExperts ? ordered(scores[i].value(0)) : 0;
+    const float merit = F::kSigmoid ? sigmoid(scores[i].value(0)) + own[i] : scores[i].value(0);
+    const u32 key = expert_at(i) < F::kExperts ? ordered(merit) : 0;
     top = greater(top, key);
-    keys[i] = id(i) < F::kExperts ? (key | kIdMask) - id(i) : 0;
+    keys[i] = expert_at(i) < F::kExperts ? (key | kIdMask) - expert_at(i) : 0;
     slots[i] = -1;
   }
   const float best_score = from_ordered(ptx::warp_max(top));
+  if constexpr (F::kActiveGroups < F::kGroups) keep_best_groups<F>(keys);
   UNROLL_8 for (int slot = 0; slot < F::kActive; slot++) {
     u32 best = 0;
     UNROLL for (u32 key : keys) best = greater(best, key);
@@ -55,15 +99,20 @@ DEVICE void choose_experts(State& state, int layer, int node) {
 
   float shares[kExpertsPerLane], total = 0;
   UNROLL for (int i = 0; i < kExpertsPerLane; i++) {
-    const bool counts = F::kRenormalise ? slots[i] >= 0 : id(i) < F::kExperts;
-    total += shares[i] = counts ? ptx::exp2((scores[i].value(0) - best_score) * kLog2E) : 0;
+    const bool counts = F::kRenormalise ? slots[i] >= 0 : expert_at(i) < F::kExperts;
+    const float score = scores[i].value(0);
+    total += shares[i] = !counts ? 0 : F::kSigmoid ? sigmoid(score) : ptx::exp2((score - best_score) * kLog2E);
   }
   total = warp_sum(total);
+  if (F::kSigmoid) total = (F::kRenormalise ? total + 1e-20f : 1) * (1 / F::kRoutedScale);
   UNROLL for (int i = 0; i < kExpertsPerLane; i++) {
-    routes().slots[node][id(i)] = slots[i];
-    if (slots[i] >= 0) routes().weights[node][slots[i]] = ptx::divide(shares[i], total);
-    if (slots[i] >= 0 && ptx::block() == 0) ptx::add_relaxed(state.launch.routed + layer * F::kExperts + id(i), 1);
+    routes().slots[node][expert_at(i)] = slots[i];
+    if (slots[i] >= 0)
+      routes().weights[node][slots[i]] = ptx::divide(F::kApart ? shares[i] * own[i] : shares[i], total);
+    if (slots[i] >= 0 && ptx::block() == 0)
+      ptx::add_relaxed(state.launch.routed + layer * F::kExperts + expert_at(i), 1);
   }
+  if constexpr (F::kSharedGate) routes().weights[node][F::kActive] = sigmoid(scores[kExpertsPerLane].value(0));
 }
 
 // One warp's work. It lets the producer go.
@@ -83,14 +132,4 @@ DEVICE void list_active_experts(const State& state) {
   if (lane() == 0) routes().count = count;
   ptx::sync_warp();
   if (lane() == 0) ptx::barrier_arrive(&routes().known);
-}
-
-template <class L, int Tokens>
-DEVICE void route(State& state, const FfnVectors<typename L::Ffn>& vectors, int layer) {
-  static_assert(kStepTokens <= kWarps, "a warp takes a node");
-  score_experts<L, Tokens>(state, vectors);
-  if (state.warp < node_count<Tokens>(state)) choose_experts<L>(state, layer, state.warp);
-  if (Tokens > 1) sync_consumers();
-  if (state.warp == 0) list_active_experts<Tokens>(state);
-  sync_consumers();
 }

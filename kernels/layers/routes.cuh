@@ -5,10 +5,10 @@
 constexpr int kExpertsPerLane = ceil_div(Experts::kExperts, 32);
 
 struct Routes {
-  u64 known;                                             // A barrier for the producer, with a phase for each layer.
-  float weights[kStepTokens][Experts::kActive];          // By slot.
-  int count;                                             // Of the experts that any node has chosen,
-  u16 active[kStepTokens * Experts::kActive];            // and their ids, in rising order.
+  u64 known;  // A barrier for the producer, with a phase for each layer.
+  float weights[kStepTokens][Experts::kActive + Experts::kSharedGate];  // By slot, and then the shared expert's.
+  int count;                                                            // Of the experts that any node has chosen,
+  u16 active[kStepTokens * Experts::kActive];                           // and their ids, in rising order.
   signed char slots[kStepTokens][kExpertsPerLane * 32];  // An expert's place among the node's own, or -1.
 };
 static_assert(Experts::kActive <= 127, "a slot is a byte");

@@ -16,7 +16,8 @@ struct Matrix {
   static constexpr int kRun = Run;
   static constexpr int kInputExponent = InputExponent;
   static constexpr float kInputScale = two_to(InputExponent);
-  static constexpr bool kRouter = false;
+  static constexpr int kStoredRows = Rows;
+  static constexpr bool kNeverQuantised = false;
   static constexpr int kParts = Format::kParts;
   static constexpr int kTileK = kParts * kPartColumns;
   static constexpr int kKTiles = Columns / kTileK;
@@ -46,7 +47,30 @@ struct GateUpMatrix : Matrix<Format, Rows, Columns, InputExponent, 4> {
 // In 16 bits whatever the format of the others, and padded so that every block has a row.
 template <class Format, int Rows, int Columns, int InputExponent>
 struct RouterMatrix : Matrix<Format, Rows, Columns, InputExponent> {
-  static constexpr bool kRouter = true;
+  static constexpr bool kNeverQuantised = true;
+};
+
+template <int Heads, int HeadRows>
+constexpr int kRowsOfOneHead = ceil_div(HeadRows / 2, kBlocks / Heads) * 2;
+
+// A matrix for each head, which multiplies that head's input alone; in 16 bits too. So that a block needs one input,
+// its rows are all of one head. Rows that are left over repeat others.
+template <class Format, int Heads, int HeadRows, int Columns, int InputExponent, int Run>
+struct BlockDiagonalMatrix : Matrix<Format, kBlocks * kRowsOfOneHead<Heads, HeadRows>, Columns, InputExponent, Run> {
+  static constexpr bool kNeverQuantised = true;
+  static constexpr int kStoredRows = Heads * HeadRows;
+
+  static DEVICE int head(int block) { return lesser(block / kSharers, Heads - 1); }
+  static DEVICE bool is_own(int block, int index) {
+    return block < Heads * kSharers && within(block, index) < HeadRows;
+  }
+  static DEVICE int stored_row(int row) {
+    return head(row / kEach) * HeadRows + lesser(within(row / kEach, row % kEach), HeadRows - 1);
+  }
+
+ private:
+  static constexpr int kSharers = kBlocks / Heads, kEach = kRowsOfOneHead<Heads, HeadRows>;
+  static DEVICE int within(int block, int index) { return block % kSharers * kEach + index; }
 };
 
 // Matrices that a block reads one after another.

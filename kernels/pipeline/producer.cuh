@@ -142,7 +142,7 @@ DEVICE void send_steps(const Launch& launch) {
     if (!producer.send_from_stream(chunk)) break;
     if constexpr (Stream::kLayered) {
       const int layer = Stream::layer_of(chunk);
-      if (layer == kLayers || !producer.stream.ends_segment(chunk) || !is_of_kind<RoutedKind>(layer)) continue;
+      if (layer == kLayers || !producer.stream.ends_segment(chunk) || !is_of_kind<Experts>(layer)) continue;
       if (!producer.wait(&routes().known, routes_parity) || !send_experts(producer, layer)) break;
       routes_parity ^= 1;
     }

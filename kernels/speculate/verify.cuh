@@ -1,6 +1,7 @@
 // Ends a step by verifying its tree: chooses a sequence's next token and, while that is one of the drafts, the one
 // after. Each is sampled just as without drafts, so they can't change the text.
 #pragma once
+#include "delta_net/commit.cuh"
 #include "sampling/sample.cuh"
 #include "speculate/drafter/taps.cuh"
 
@@ -41,15 +42,16 @@ DEVICE u32 count_predicted(int root) {
 
 // Moves an accepted draft's keys and values to its position. Warp 0 does it, so that the argmax for the token after the
 // draft orders this before the next step's reads.
+template <class A>
 DEVICE void compact_cache(const State& state, const Sequence& sequence, const Node& node) {
-  constexpr int kHeadDim = TargetMixer::kHeadDim, kPieces = kHeadDim / 8;
-  constexpr int kAll = kLayers * 2 * TargetMixer::kKvHeads * kPieces;
+  constexpr int kHeadDim = A::kHeadDim, kPieces = kHeadDim / 8;
+  constexpr int kAll = A::Stack::kCount * A::kCacheParts * A::kKvHeads * kPieces;
   if (node.rank == node.depth || state.warp != 0) return;
   // Lanes that left this loop at different times would cost the whole kernel its proof that they run together.
   ROLLED for (int first = ptx::block() * 32; first < kAll; first += kBlocks * 32) {
     const int i = first + lane();
     const u64 row = static_cast<u64>(i / kPieces) * state.launch.context + node.position;
-    u16* to = sequence.cache + row * kHeadDim + i % kPieces * 8;
+    u16* to = stack_in<A>(sequence.cache, state.launch.context) + row * kHeadDim + i % kPieces * 8;
     Words<4> piece = {};
     ptx::load_relaxed_if(i < kAll, piece, to + (node.rank - node.depth) * kHeadDim);
     if (i < kAll) view<Words<4>>(to) = piece;
@@ -71,14 +73,20 @@ DEVICE bool verify(State& state, int root, u32 status) {
     note_token<Drafter>(root, state.position, token);
     const bool ends =
         (choice.status & kNotFinite) || (!given && accept(sequence, token)) || state.position == sequence.end;
+    const int parent = node;
     node = multi && !ends ? find_draft(node, token) : 0;
     report(sequence, state.position - 1, choice, node, node ? nodes[node].predicted : unsettled);
     if (node == 0) {
+      visit_all(Mixers{}, [&](auto mixer) {
+        if constexpr (decltype(mixer)::kRecurrent && kStepTokens > 1) {
+          if (parent != root) commit_drafts<decltype(mixer)>(state, root, parent);
+        }
+      });
       if (ptx::thread() == 0) nodes[root] = {token, state.position, root};
       return ends || choice.status;
     }
     unsettled -= nodes[node].predicted;
-    compact_cache(state, sequence, nodes[node]);
+    visit_all(CachingMixers{}, [&](auto mixer) { compact_cache<decltype(mixer)>(state, sequence, nodes[node]); });
   }
 }
 

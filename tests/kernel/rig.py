@@ -9,8 +9,10 @@ from monokernel.backends.cuda.backend import KernelBackend
 from monokernel.backends.cuda.costs import DraftCosts
 from monokernel.backends.cuda.runtime import CudaRuntime
 from monokernel.backends.cuda.sequence import Sequence
+from monokernel.backends.sampling import Sampler
 from monokernel.errors import BackendError
 from monokernel.model.spec import ModelSpec
+from monokernel.reference.cache import recurrent_state
 from monokernel.reference.model import Model, cache_shape
 from monokernel.request import Sampling
 from monokernel.weights.random import RandomWeights
@@ -88,16 +90,21 @@ def random_tokens(spec, count, seed=0):
 
 def poisoned_cache(backend, busy=()):
     """A read of any position that was never written spoils the result."""
-    return backend.cache.claim([0], False, busy)[0].fill_(torch.nan)
+    cache = backend.cache.claim([0], False, busy)[0].fill_(torch.nan)
+    recurrent_state(backend.plan.spec, cache).zero_()
+    return cache
 
 
 def recording(backend, job, prefilled=0, busy=()):
     """A Sequence for the job, and the logits that it will leave for each position from `prefilled`."""
     cache, vocab = poisoned_cache(backend, busy), backend.plan.spec.vocab
+    long_rope = backend.plan.spec.is_long(len(job.prompt))
     if prefilled:
-        backend.prefill.run(job.prompt[:prefilled], cache, 0, job.cancelled)
+        backend.prefill.run(job.prompt[:prefilled], cache, 0, job.cancelled, long_rope=long_rope)
     logits = torch.full((len(job.prompt) + job.max_tokens - 1 - prefilled, vocab), torch.nan, device=cache.device)
-    return Sequence(job, cache, prefilled, vocab, logits), logits
+    sequence = Sequence(job, cache, prefilled, vocab, logits)
+    sequence.long_rope = long_rope
+    return sequence, logits
 
 
 def forced_logits(backend, tokens, prefilled=0, step_tokens=1):
@@ -105,6 +112,14 @@ def forced_logits(backend, tokens, prefilled=0, step_tokens=1):
     sequence, logits = recording(backend, Job(tokens, 1, Sampling(), backend.plan.spec.vocab), prefilled)
     (backend.kernels.multi if step_tokens > 1 else backend.kernels.single).run([sequence], step_tokens)
     return logits
+
+
+def masked_choices(job, rows, slots):
+    """What sampling gives from each row of logits, among that slot's ids."""
+    sampler, ids = Sampler(replace(job, grammar=None), torch.device("cpu")), torch.arange(job.vocab)
+    return [
+        sampler.choose(row - 1e9 * ~torch.isin(ids, torch.tensor(slot))) for row, slot in zip(rows, slots, strict=True)
+    ]
 
 
 def divergence(exact, logits):

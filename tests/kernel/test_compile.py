@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 
-from monokernel.backends.cuda.plan import Plan, multi_token, obstacle
+from monokernel.backends.cuda.plan import Plan, multi_token
 from monokernel.backends.cuda.probe import Gpu
 from monokernel.backends.cuda.source import decode_program, moe_prefill_program, repack_program
 from monokernel.learn.student import drafter_shape
@@ -30,7 +30,7 @@ DEFAULT = SHAPES["qwen2.5-coder-1.5b"]
 UNUSUAL = make_spec(4096, 14336, 32, 8, 128, 32_000, (0, 4096), dtype="float16", **EVERY_PART)
 MIXED = routed_spec(128, 8, 768, hidden=2048, heads=32, vocab=32_000, windows=(0, 0, 0), dense_layers={0: 6144})
 PLANS = {
-    **{name: Plan(spec, H100) for name, spec in SHAPES.items() if not obstacle(spec)},
+    **{name: Plan(spec, H100) for name, spec in SHAPES.items()},
     **{format: Plan(replace(DEFAULT, layer_format=format, head_format="fp8"), H100) for format in ("fp8", "int4")},
     "every part, fp16": Plan(UNUSUAL, H100),
     "heads of 96": Plan(make_spec(3072, 8192, 32, 32, 96, 32_064), H100),

@@ -5,17 +5,15 @@ from dataclasses import replace
 
 import jsonschema
 import pytest
-import torch
 
 from monokernel import Request
-from monokernel.backends.sampling import Sampler
 from monokernel.request import Sampling
 from tests.backends.test_constraint import END, SLOTS, VOCAB, Slots
 from tests.support.drafters import make_drafter
 from tests.support.scripted import scripted_engine
 from tests.support.specs import make_spec
 
-from .rig import Rig, forced_logits, random_tokens, together
+from .rig import Rig, forced_logits, masked_choices, random_tokens, together
 
 SPEC = make_spec(32, 32, 1, 1, 32, VOCAB, (0,))
 PROMPT = [5, 6, 7]
@@ -33,10 +31,7 @@ def constrained(rig, slots, sampling, max_tokens=20, **options):
 
 def masked_everywhere(rig, answer, slots, sampling):
     rows = forced_logits(rig.backend, [*PROMPT, *answer[:-1]])[len(PROMPT) - 1 :].cpu()
-    sampler, ids = Sampler(rig.job(PROMPT, 20, sampling), torch.device("cpu")), torch.arange(VOCAB)
-    return [
-        sampler.choose(row - 1e9 * ~torch.isin(ids, torch.tensor(slot))) for row, slot in zip(rows, slots, strict=True)
-    ]
+    return masked_choices(rig.job(PROMPT, 20, sampling), rows, slots)
 
 
 @pytest.mark.parametrize("slots", [SLOTS, SLOTS[2:]], ids=["forced start", "masked start"])

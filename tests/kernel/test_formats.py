@@ -91,8 +91,8 @@ def test_prefill_multiplies_by_exactly_the_experts_picked(make_runtime, format):
         matrices = torch.stack([weights.expert(1, index, device, model.dtype)[name] for index in range(7)])
         each = 1 if name == "gate_up" else 2  # Inputs a token.
         ones = torch.arange(len(chosen) * each, device=device).view(-1, each) % columns
-        inputs = torch.eye(model.plan.routed_kind.mlp[name].columns, dtype=model.dtype, device=device)[ones].squeeze(1)
-        got, real = experts.multiply(name, inputs, experts.group(chosen))[..., :rows], chosen < 7
+        inputs = torch.eye(model.plan.routed_ffn.mlp[name].columns, dtype=model.dtype, device=device)[ones].squeeze(1)
+        got, real = experts.multiply(model.unpacked[0], name, inputs, experts.group(chosen))[..., :rows], chosen < 7
         assert torch.equal(got[real], matrices[chosen[real].long(), :, ones.expand(-1, 2)[real]]), name
 
 

@@ -118,8 +118,8 @@ class PrefixCache:
         """The lengths at which a claimed slot's prefill must pause for `snapshot`. Only a recurrent model has any."""
         return self._slot_of(tensor).stops
 
-    def snapshot(self, tensor: Tensor, length: int) -> None:
-        """Its recurrent state has just passed this many tokens.
+    def snapshot(self, tensor: Tensor, length: int, state: Tensor | None = None) -> None:
+        """Its recurrent state has just passed this many tokens, or `state` is a copy from when it had.
 
         A run of tool calls only extends its prompts, until the user's next message rewrites them all from the first.
         So that first snapshot outlasts the others. Among equals, the one that saves the fewest tokens goes.
@@ -128,7 +128,7 @@ class PrefixCache:
         if len(kept := slot.snapshots) >= MOST_SNAPSHOTS:
             gaps = {end: end - start for start, end in pairwise([0, *sorted(kept)])}
             del kept[min(kept, key=lambda end: (kept[end].lasting, gaps[end]))]
-        kept[length] = _Snapshot(recurrent_state(self._spec, tensor).clone(), slot.branched)
+        kept[length] = _Snapshot(recurrent_state(self._spec, tensor).clone() if state is None else state, slot.branched)
 
     def share(self, tensor: Tensor, tokens: Sequence[int]) -> None:
         """A claimed slot holds at least these tokens' keys and values, which others may copy while it is busy."""
@@ -160,6 +160,11 @@ class PrefixCache:
 
     def _slot_of(self, tensor: Tensor) -> _Slot:
         return next(slot for slot in self._slots if slot.tensor is tensor)
+
+
+def cache_key(tokens: Sequence[int], long: bool) -> Sequence[int]:
+    """Under LongRoPE a long text and a short one have no keys in common."""
+    return [~token for token in tokens] if long else tokens
 
 
 def slots_that_fit(spec: ModelSpec, context: int, device: torch.device, dtype: torch.dtype) -> int:

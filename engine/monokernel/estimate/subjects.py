@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from ..backends.cuda import plan
+from ..backends.cuda import plan, support
 from ..backends.cuda.probe import Gpu
 from ..errors import BackendError, ModelError, RequestError
 from ..gpus import Card
@@ -47,7 +47,7 @@ class Subject:
 
 
 def of_spec(name: str, spec: ModelSpec) -> Subject:
-    reason = plan.obstacle(spec)
+    reason = support.obstacle(spec)
     return Subject(name, spec, reason and f"PyTorch would run it, far slower: {reason}.")
 
 

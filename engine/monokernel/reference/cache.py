@@ -57,7 +57,7 @@ def stacked_positions(spec: ModelSpec, cache: Tensor) -> dict[PositionShape, Ten
     """A view for each shape, in order of first use: [layer of that shape, (keys, values), head, position, channel]."""
     counts = Counter(filter(None, map(position_shape, spec.layers)))
     rest = cache.view(-1)[2 * spec.state_values :]
-    context = len(rest) // max(spec.cached_values, 1)
+    context = context_of(spec, cache)
     parts = torch.split(rest, [count * prod(shape) * context for shape, count in counts.items()] or [0])
     return {
         shape: part.view(counts[shape], *shape[:2], context, -1) for shape, part in zip(counts, parts, strict=False)
@@ -76,3 +76,8 @@ def by_layer(spec: ModelSpec, positions: Mapping[PositionShape, Tensor], states:
     if states:
         each[None] = map(State, *states)
     return [next(each[position_shape(layer)]) for layer in spec.layers]
+
+
+def context_of(spec: ModelSpec, cache: Tensor) -> int:
+    """The positions that it has space for."""
+    return cache.shape[-2] if cache.ndim > 1 else (len(cache) - 2 * spec.state_values) // max(spec.cached_values, 1)

@@ -29,11 +29,11 @@ Taps = dict[int, Tensor | None]  # Residuals [token, hidden], by the layer that 
 
 def embed(spec: ModelSpec, embedding: Tensor, tokens: Tensor) -> Tensor:
     rows = embedding[tokens].float()
-    return rows if spec.embedding_scale == 1 else rows * _rounded(spec.embedding_scale, embedding.dtype)
+    return rows if spec.embedding_scale == 1 else rows * rounded(spec.embedding_scale, embedding.dtype)
 
 
 @cache
-def _rounded(value: float, dtype: torch.dtype) -> float:
+def rounded(value: float, dtype: torch.dtype) -> float:
     return float(torch.tensor(value, dtype=dtype))
 
 

@@ -92,8 +92,8 @@ DEVICE void draft_token(State& state, const DraftVectors<D>& vectors, const Sche
                         const Sequence& sequence, DraftChoices& choices) {
   using A = typename D::Mixer;
   project_out(state, vectors.layer().template mixer<A>(), Schedules<A, 1>(schedule));
-  project_gate_up<D, 1>(state, vectors.layer().template ffn<D>());
-  project_down<D, 1>(state, vectors.layer().template ffn<D>());
+  project_gate_up<D, 1>(state, vectors.layer().template ffn<typename D::Ffn>());
+  project_down<D, 1>(state, vectors.layer().template ffn<typename D::Ffn>());
   score_drafts<D>(state, sequence, vectors.head_weights);
   if constexpr (D::kFeedNormed) {
     for_own_residuals<1>(state, [&](int, int index, float& value) {

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from monokernel.backends.cuda.plan import Plan, obstacle
+from monokernel.backends.cuda.plan import Plan
 from monokernel.backends.cuda.probe import Gpu
 from monokernel.backends.cuda.source import decode_program
 from monokernel.errors import BackendError
@@ -15,11 +15,7 @@ CONSUMER = Gpu("a consumer card", (12, 0), 20, 99 * 1024, 8 << 30)
 
 
 @settings(derandomize=True)
-@given(
-    st.sampled_from(sorted(name for name, spec in SHAPES.items() if not obstacle(spec))),
-    st.integers(16, 200),
-    st.sampled_from([99, 163, 227]),
-)
+@given(st.sampled_from(sorted(SHAPES)), st.integers(16, 200), st.sampled_from([99, 163, 227]))
 def test_every_shape_fits_any_card(shape, sms, shared_kb):
     assume(sms >= 24 or not SHAPES[shape].experts)  # Fewer can't share gpt-oss's logits, and come with 8 GB or less.
     gpu = replace(CONSUMER, sms=sms, shared_bytes=shared_kb * 1024)
@@ -44,9 +40,9 @@ def test_a_tiny_model_leaves_no_block_without_a_row():
     ("spec", "gpu", "cause"),
     [
         (make_spec(head_dim=80), CONSUMER, "this model's have 80"),
-        (make_spec(head_dim=256), CONSUMER, "this model's have 256"),
+        (make_spec(head_dim=288), CONSUMER, "this model's have 288"),
         (make_spec(heads=3, layer_format="int4"), CONSUMER, "multiple of 64"),
-        (routed_spec(4, 2, 32, windows=(0,) * 4, dense_layers={0: 32, 1: 64, 2: 96}), CONSUMER, "this model has 4"),
+        (routed_spec(4, 2, 32, windows=(0,) * 4, dense_layers={0: 32, 1: 64, 2: 96}), CONSUMER, "differ by layer, not 4"),
         (routed_spec(1024, 2, 32), CONSUMER, "chooses 2 of 1024"),
         (SHAPES["qwen2.5-coder-7b"], replace(CONSUMER, shared_bytes=48 * 1024), "shared memory.*has 49,152"),
     ],

@@ -26,6 +26,7 @@ class Sequence(ctypes.Structure):
         *_fields(c_int, "first end known predicted tapped vocab top_k"),
         *_fields(c_float, "temperature top_p min_p repetition_penalty presence_penalty frequency_penalty"),
         ("eos", c_int * MAX_EOS),
+        ("long_rope", c_int),
     )
 
 
@@ -33,8 +34,9 @@ class Launch(ctypes.Structure):
     """kernels/common/params.cuh describes the fields."""
 
     _fields_ = (
-        *_fields(c_void_p, "streams vectors final_norm embedding rope windows mailboxes node_logits ngrams routed"),
-        *_fields(c_void_p, "trace draft_streams draft_vectors draft_embedding draft_rope draft_ids stop fault"),
+        *_fields(c_void_p, "streams vectors final_norm embedding rope windows mailboxes node_logits ngrams"),
+        *_fields(c_void_p, "draft_log routed trace draft_streams draft_vectors draft_embedding draft_rope draft_ids"),
+        *_fields(c_void_p, "stop fault"),
         ("budget_ns", c_uint64),
         *_fields(c_int, "context step_tokens opening_threshold draft_threshold later_threshold"),
         *_fields(c_int, "drafting first_drafting draft_depth"),
@@ -58,7 +60,7 @@ class Repack(ctypes.Structure):
     """kernels/repack.cuh describes the fields."""
 
     _fields_ = (
-        *_fields(c_void_p, "streams values scales zeros router"),
+        *_fields(c_void_p, "streams values scales zeros unquantised"),
         *_fields(c_int, "layer pack expert"),
     )
 

@@ -11,14 +11,14 @@ import torch
 from ...errors import BackendError
 from ...model.memory import cache_bytes, working_bytes
 from ...options import DEFAULT_BATCH, Progress
+from ...reference.cache import recurrent_state
 from ...reference.drafter import cache_shape as draft_cache_shape
-from ...reference.model import rope_table
 from ...request import Sampling
 from ...weights.base import Weights
 from ...weights.drafter import DrafterWeights
 from ..base import OPTIONAL_FIELDS, Job, Tokens
 from ..ngram.table import empty_ngram_table
-from ..prefix_cache import MAX_SLOTS, PrefixCache
+from ..prefix_cache import MAX_SLOTS, PrefixCache, cache_key
 from .batch import Batch
 from .costs import DraftCosts, measure_costs
 from .decoder import Decoder
@@ -26,8 +26,9 @@ from .drafter import PackedDrafter
 from .kernels import Kernels, compile_in_background
 from .packing import PackedModel
 from .plan import Plan, multi_token
-from .prefill import Prefill
+from .prefill import Prefill, TapReader
 from .profile import Profile
+from .rope import RopeLayout
 from .runtime import CudaRuntime, Runtime
 from .self_check import check_against_pytorch
 from .sequence import Sequence
@@ -68,7 +69,8 @@ class KernelBackend:
         multi_build = compile_in_background(multi_plan, runtime) if step_tokens > 1 else None
 
         self._model = model = PackedModel(weights, plan, runtime, progress)
-        self._rope = rope_table(plan.spec.attention.rope, context, runtime.device)
+        self._ropes = RopeLayout(plan.spec)
+        self._rope = self._ropes.table(context, runtime.device)
         self.cache = PrefixCache(plan.spec, context, conversations, runtime.device, model.dtype)
         self.ngram_table = empty_ngram_table(plan.spec.vocab, runtime.device) if speculate and multi_build else None
         self._drafter: PackedDrafter | None = None
@@ -137,29 +139,60 @@ class KernelBackend:
 
     def decode(self, job: Job) -> Generator[Tokens, None, None]:
         self.batch.pause()
-        cache, cached = self.cache.claim(job.prompt, job.prefix_cache, [other.cache for other in self.batch.sequences])
-        sequence, read_taps = Sequence(job, cache, cached, self.plan.spec.vocab), None
+        spec, busy = self.plan.spec, [other.cache for other in self.batch.sequences]
+        long_rope = spec.is_long(len(job.prompt))
+        cache, cached = self.cache.claim(cache_key(job.prompt, long_rope), job.prefix_cache, busy)
+        sequence, read_taps = Sequence(job, cache, cached, spec.vocab), None
+        sequence.long_rope, sequence.limit = long_rope, None if long_rope else self._ropes.short_positions or None
+        sequence.state = recurrent_state(spec, cache) if spec.state_values else None
         if self._drafter and (draft_cache := self.cache.attached(cache)) is not None:
             read_taps = partial(self._drafter.prefill, job.prompt, draft_cache)
             if job.speculate:
                 sequence.draft_cache = draft_cache
                 sequence.taps = torch.empty(self._drafter.taps_shape, device=cache.device)
         self.batch.sequences.append(sequence)
+        whole = False  # A prefill that is cut short leaves a recurrent state at no position at all.
         try:
-            # Only the kernel gives logits, so a prompt that is to be scored goes through that.
-            if len(job.prompt) - cached > self.plan.tuning.fed_tokens and job.prompt_logprobs is None:
-                sequence.held += self.prefill.run(job.prompt[cached:-1], cache, cached, job.cancelled, read_taps)
-                self.cache.share(cache, job.prompt[: sequence.held])
-            while tokens := self.batch.wait(sequence):
-                yield tokens
+            whole = self._prefill(sequence, read_taps)
+            while True:
+                while tokens := self.batch.wait(sequence):
+                    yield tokens
+                if sequence.done or job.cancelled.is_set():
+                    break
+                self._lengthen(sequence)
             if sequence.error:
                 raise sequence.error
         finally:
             self.batch.leave(sequence)
             # What made the logits NaN may be in the cache too.
-            self.cache.commit(cache, sequence.tokens[: cached if sequence.error else sequence.held])
+            held = sequence.tokens[: min(cached, sequence.held) if sequence.error else sequence.held]
+            exact = sequence.state is None or (whole and sequence.state_is_held and not sequence.error)
+            (self.cache.commit if exact else self.cache.share)(cache, cache_key(held, sequence.long_rope))
         if not self.batch.sequences:
             self._measure_costs()
+
+    def _prefill(self, sequence: Sequence, read_taps: TapReader | None) -> bool:
+        """All of the prompt that the kernel is not to take itself. Returns whether it came to its end."""
+        job, cache, cached, stops = sequence.job, sequence.cache, sequence.held, self.cache.stops(sequence.cache)
+        # Only the kernel gives logits, so a prompt that is to be scored goes through that.
+        if job.prompt_logprobs is not None or (len(job.prompt) - cached <= self.plan.tuning.fed_tokens and not stops):
+            return True
+        snapshots = {stop: torch.empty_like(recurrent_state(self.plan.spec, cache)) for stop in stops}
+        tokens = job.prompt[cached:-1]
+        sequence.held += self.prefill.run(
+            tokens, cache, cached, job.cancelled, read_taps, snapshots, sequence.long_rope
+        )
+        for stop in (stop for stop in stops if stop <= sequence.held):
+            self.cache.snapshot(cache, stop, snapshots[stop])
+        self.cache.share(cache, cache_key(job.prompt[: sequence.held], sequence.long_rope))
+        return sequence.held == cached + len(tokens)
+
+    def _lengthen(self, sequence: Sequence) -> None:
+        """The text has outgrown LongRoPE's short table, so every key changes."""
+        self.batch.pause()
+        self.cache.share(sequence.cache, [])
+        tokens, sequence.held, sequence.long_rope, sequence.limit = sequence.tokens[: sequence.held], 0, True, None
+        sequence.held = self.prefill.run(tokens, sequence.cache, 0, sequence.job.cancelled, long_rope=True)
 
     def _plan_multi(self, drafter: DrafterWeights | None) -> Plan:
         try:

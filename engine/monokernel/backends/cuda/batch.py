@@ -33,7 +33,7 @@ class Batch:
             self.pause()
 
     def wait(self, sequence: Sequence) -> Tokens | None:
-        """Its next tokens, or None once it is done or cancelled. The others advance meanwhile."""
+        """Its next tokens, or None once it has stopped or is cancelled. The others advance meanwhile."""
         while True:
             if self._kernels.built:
                 self.pause()
@@ -44,16 +44,16 @@ class Batch:
                 self._current.collect()
             if (tokens := sequence.take()) or sequence.job.cancelled.is_set():
                 return tokens
-            if sequence.done and sequence not in self._current.running:
+            if sequence.stopped and sequence not in self._current.running:
                 return None
-            if sequence.done:
+            if sequence.stopped:
                 self.pause()
             elif self._current.running:
                 first_token_due = sequence.held + 1 == len(sequence.job.prompt)
                 time.sleep(0 if first_token_due else POLL_SECONDS)
 
     def _launch(self, awaited: Sequence) -> None:
-        wanted = [each for each in self.sequences if not each.done and not each.job.cancelled.is_set()]
+        wanted = [each for each in self.sequences if not each.stopped and not each.job.cancelled.is_set()]
         single, multi = self._kernels.single, self._kernels.multi
         if not wanted:
             return

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
+from ...reference.cache import context_of
 from ..ngram.proposer import CERTAIN, NOMINAL_THRESHOLDS, Thresholds
 from .decoder import Decoder
 from .timing import STEPS, step_seconds
@@ -33,7 +34,7 @@ class DraftCosts:
 
 def measure_costs(decoder: Decoder, cache: Tensor, vocab: int) -> DraftCosts:
     """Overwrites parts of `cache`."""
-    last = cache.shape[-2] - STEPS * decoder.step_tokens
+    last = context_of(decoder.plan.spec, cache) - STEPS * decoder.step_tokens
     if last < 0:
         return DraftCosts()
     positions, costs = sorted({min(position, last) for position in _POSITIONS}), []

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ...errors import DeviceLostError
+from ...reference.cache import context_of
 from ..ngram.proposer import NOMINAL_THRESHOLDS, Thresholds
 from .arguments import FAULT_EXCHANGE, FAULT_SHARED_MEMORY, FAULT_WEIGHTS, Launch
 from .packing import PackedModel
@@ -58,6 +59,7 @@ class Decoder:
             "rope": rope,
             "windows": torch.tensor(plan.spec.windows, dtype=torch.int32, device=device),
             "node_logits": torch.empty(plan.step_tokens * multi, plan.spec.vocab, device=device),
+            "draft_log": torch.empty(plan.draft_log_bytes, dtype=torch.uint8, device=device),
             "routed": model.routed,
             "trace": torch.zeros(plan.blocks, plan.trace_marks * plan.traced, 4, dtype=torch.int32, device=device),
             **(tensors or {}),
@@ -81,7 +83,7 @@ class Decoder:
             stop=self._flags.ctypes.data,
             fault=self._flags[1:].ctypes.data,
             budget_ns=self.budget_ns,
-            context=sequences[0].cache.shape[-2],
+            context=context_of(self.plan.spec, sequences[0].cache),
             step_tokens=step_tokens or self.step_tokens,
             opening_threshold=thresholds.opening,
             draft_threshold=thresholds.each,

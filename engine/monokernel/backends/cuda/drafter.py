@@ -12,9 +12,10 @@ from ...weights.drafter import DrafterWeights
 from ...weights.formats import fp8, int4
 from ..ngram.proposer import MAX_STEP_TOKENS
 from .arguments import TAP_POSITIONS, Repack
-from .packing import PackedModel, fill, padded, plain_codes, plain_values, split
+from .packing import PackedModel, fill, padded, plain_codes, plain_values, vector_views
 from .plan import Plan
 from .runtime import Runtime
+from .shapes import halves_of
 from .source import repack_program
 
 
@@ -41,7 +42,9 @@ class PackedDrafter:
         own = torch.stack(
             [*tap_weights.chunk(len(spec.taps)), weights.embedding_norm, weights.final_norm, head_weights]
         )
-        fill(split(layer := own.new_zeros(kind.vector_values), kind.vector_shapes), weights.layer.vectors())
+        ffn_at = halves_of(kind.mixer.vectors)
+        layer = own.new_zeros(ffn_at + halves_of(kind.ffn.vectors))
+        fill(vector_views(layer, kind, ffn_at), weights.layer.vectors())
         embedding = model.embedding if weights.embedding is None else padded(weights.embedding, plan.hidden)
         self.tensors = {
             "draft_streams": streams,
@@ -65,7 +68,7 @@ class PackedDrafter:
 
 
 def _pack(matrices: dict[str, Tensor], plan: Plan, runtime: Runtime) -> Tensor:
-    shapes, format = {name: matrix.shape for name, matrix in plan.draft_matrices.items()}, plan.draft_kind.format
+    shapes, format = {name: matrix.shape for name, matrix in plan.draft_matrices.items()}, plan.draft_kind.grid.format
     if format == "int4":
         even = {name: matrix.new_ones(matrix.shape[1], dtype=torch.float32) for name, matrix in matrices.items()}
         plain = plain_codes({name: int4.quantise(matrix, even[name]) for name, matrix in matrices.items()}, shapes)

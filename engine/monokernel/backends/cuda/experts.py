@@ -7,7 +7,7 @@ from torch import Tensor
 from ...reference.activation import activate
 from ...reference.experts import route
 from .arguments import MoePrefill
-from .packing import PackedModel
+from .packing import PackedModel, Unpacked
 from .runtime import Runtime
 from .source import moe_prefill_program
 
@@ -18,8 +18,8 @@ class PackedExperts:
     def __init__(self, model: PackedModel, most_tokens: int, runtime: Runtime) -> None:
         plan, device = model.plan, runtime.device
         self._model, self._kernel = model, runtime.compile(moe_prefill_program(plan))
-        self._kind = kind = plan.routed_kind
-        self._unpacked = model.unpacked[plan.kinds.index(kind)]
+        self._kind = kind = plan.routed_ffn
+        self._hidden = plan.hidden
         self._ids = torch.arange(kind.experts + 1, dtype=torch.int16, device=device)  # The last stands for none.
         self._padding = torch.zeros(most_tokens, 1, dtype=torch.bool, device=device)
         self.chosen = torch.zeros(most_tokens, kind.active, dtype=torch.int16, device=device)  # By the latest `mix`.
@@ -28,14 +28,15 @@ class PackedExperts:
         """From now on, rows after this many are padding: they choose no expert, and their sums mean nothing."""
         self._padding[:tokens], self._padding[tokens:] = False, True
 
-    def mix(self, x: Tensor) -> Tensor:
+    def mix(self, unpacked: Unpacked, x: Tensor, scored: Tensor | None = None) -> Tensor:
         """As `mix_experts`."""
-        kind, chosen = self._kind, self.chosen[: len(x)]
-        assert kind.spec.experts
-        ids, weights = route(kind.spec.experts, self._unpacked.layer, x)
-        chosen.copy_(ids).masked_fill_(self._padding[: len(x)], kind.experts)
-        gate_up = self.multiply("gate_up", F.pad(x, (0, kind.hidden - x.shape[1])), groups := self.group(chosen))
-        outputs = self.multiply("down", activate(kind.spec.experts, gate_up), groups)
+        experts, chosen = self._kind.routed, self.chosen[: len(x)]
+        assert experts
+        ids, weights = route(experts, unpacked.layer, x if scored is None else scored)
+        chosen.copy_(ids).masked_fill_(self._padding[: len(x)], experts.count)
+        groups = self.group(chosen)
+        gate_up = self.multiply(unpacked, "gate_up", F.pad(x, (0, self._hidden - x.shape[1])), groups)
+        outputs = self.multiply(unpacked, "down", activate(experts, gate_up), groups)
         return (outputs[..., : x.shape[1]] * weights[..., None]).sum(1)
 
     def group(self, chosen: Tensor) -> tuple[Tensor, Tensor]:
@@ -43,11 +44,11 @@ class PackedExperts:
         experts, picks = chosen.flatten().sort(stable=True)
         return picks, torch.searchsorted(experts, self._ids)
 
-    def multiply(self, matrix: str, inputs: Tensor, groups: tuple[Tensor, Tensor]) -> Tensor:
+    def multiply(self, unpacked: Unpacked, matrix: str, inputs: Tensor, groups: tuple[Tensor, Tensor]) -> Tensor:
         """[token, rank, row] with biases, for [token, column] in "gate_up" and [token, rank, column] in "down"."""
         model, inputs = self._model, inputs.contiguous()
         outputs = inputs.new_empty(len(inputs), self._kind.active, self._kind.mlp[matrix].rows)
-        biases = self._unpacked.parts[f"{matrix}_bias"]
+        biases = unpacked.parts[f"{matrix}_bias"]
         tensors = (model.streams, model.layer_index, *groups, inputs, biases, outputs)
         self._kernel(MoePrefill(*(tensor.data_ptr() for tensor in tensors), down=matrix == "down"))
         return outputs

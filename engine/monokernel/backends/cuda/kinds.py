@@ -1,13 +1,19 @@
 """Declares a plan's layers to the kernel as C++ types. kernels/config.example.cuh shows the result."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from math import prod
 
-from ...model.spec import CLAMPED_GATE_SLOPE
+from ...reference.cache import PositionShape, position_shape
+from .layers import FfnKind, LayerKind
+from .mixers import AnyMixer
 from .plan import Plan
-from .shapes import LayerKind, Matrix
+from .rope import RopeLayout
+from .shapes import Matrix, Vectors, halves_of
 
 _TEMPLATES = {"gate_up": "GateUpMatrix", "router": "RouterMatrix"}
 _INPUT_EXPONENT = 64  # See kernels/pipeline/matrix.cuh.
+_SPLIT_TAG_BITS = 10  # Of Schedule::tags, for each mixer.
+_Constants = Mapping[str, float]
 
 
 def constant(name: str, value: float) -> str:
@@ -20,43 +26,82 @@ def constant(name: str, value: float) -> str:
 
 
 def declare(plan: Plan) -> list[str]:
-    spec, mixed = plan.spec, len(plan.kinds) > 1
+    spec = plan.spec
     formats = {
         spec.format,
         spec.head_format,
-        plan.routed_kind.mlp["down"].format,
-        plan.draft_kind.format if plan.drafter else None,
+        plan.routed_ffn.mlp["down"].format,
+        plan.draft_kind.grid.format if plan.drafter else None,
     }
     lines = ['#include "formats/half.cuh"', f"using Half = {'F16' if plan.dtype == 'float16' else 'Bf16'};"]
     lines += [f'#include "formats/{format}.cuh"' for format in sorted(filter(None, formats))]
-    lines += ['#include "pipeline/matrix.cuh"', "struct Drafter;"]
-
+    lines += ['#include "pipeline/matrix.cuh"', f"using Norm = {_value_type(spec.fp32_norms)};", "struct Drafter;"]
     exponent = _exponent(plan, bool(spec.format or spec.head_format))
-    place = {"drafts": False, "sliding": any(spec.windows), "window": 0, "count_arrivals": plan.tuning.count_arrivals}
-    lines += _mixer("TargetMixer", plan.kinds[0], exponent, place)
-    for index, kind in enumerate(plan.kinds):
-        lines += _ffn(f"Ffn{index}", kind, exponent, 8 * (index + 1) if mixed else 0)
-        types = {"Mixer": "TargetMixer", "Ffn": f"Ffn{index}", "Stream": _stream(kind.stream, kind)}
-        lines += _struct(f"Layer{index}", {"index": index, "count": plan.schedule.count(index)}, types)
-
-    indices, columns = range(len(plan.kinds)), len(plan.schedule) + 1 if mixed else 1
-    before = [[plan.schedule[:layer].count(index) for layer in range(columns)] for index in indices]
-    table = ", ".join("{" + ", ".join(map(str, counts)) + "}" for counts in before)
-    lines += [
-        f"using Kinds = Types<{', '.join(f'Layer{index}' for index in indices)}>;",
-        f"using RoutedKind = Layer{plan.kinds.index(plan.routed_kind)};",
-        f"using Head = {_matrix('head', plan.head, exponent)};",
-        f"__constant__ const u16 kLayersBefore[][{columns}] = {{{table}}};",
-    ]
+    lines += _target(plan, exponent)
+    lines.append(f"using Head = {_matrix('head', plan.head, exponent)};")
+    lines.append(f"__constant__ const int kRopeStarts[] = {_listed(RopeLayout(spec).kernel_starts)};")
     return lines + _drafter(plan)
+
+
+def _target(plan: Plan, exponent: int) -> list[str]:
+    layers, lines = [plan.kinds[index] for index in plan.schedule], []
+    before: list[list[int]] = []
+    tag_shifts = iter(range(8, 32, 8))
+
+    def place(uses: Sequence[bool], tagged: bool = True) -> dict[str, float]:
+        """A row of kLayersBefore, and a byte of State::tags unless every layer has it."""
+        before.append([sum(uses[:layer]) for layer in range(len(uses) + 1)])
+        tags = {"tag_shift": 0 if all(uses) else next(tag_shifts)} if tagged else {}
+        return {"index": len(before) - 1, "count": sum(uses), **tags}
+
+    # The kinds come first, so that their rows are their places in Kinds too.
+    places = [place([layer == kind for layer in layers], tagged=False) for kind in plan.kinds]
+    shapes, cached = list(map(position_shape, plan.spec.layers)), 0
+    stacks: dict[PositionShape | None, dict[str, float]] = {}
+    for shape in filter(None, dict.fromkeys(shapes)):
+        stacks[shape] = place([each == shape for each in shapes], tagged=False) | {"values_before": cached}
+        cached += shapes.count(shape) * prod(shape)
+
+    with_activations: list[str] = []
+    caching: dict[PositionShape, str] = {}
+    for index, mixer in enumerate(plan.mixers):
+        own = place([layer.mixer == mixer for layer in layers]) | {"split_shift": _SPLIT_TAG_BITS * index}
+        own |= {"drafts": False, "sliding": any(plan.spec.windows), "window": 0}
+        own |= {"count_arrivals": plan.tuning.count_arrivals}
+        cached_shape = shapes[[layer.mixer for layer in layers].index(mixer)]
+        lines += _mixer(f"Mixer{index}", mixer, exponent, own, stacks.get(cached_shape))
+        caching |= {cached_shape: f"Mixer{index}"} if cached_shape else {}
+        with_activations += [f"Mixer{index}::Output"] * mixer.exchanges_output
+    for index, ffn in enumerate(plan.ffns):
+        own = place([layer.ffn == ffn for layer in layers]) | {"vectors_at": plan.mixer_vector_values}
+        lines += _ffn(f"Ffn{index}", ffn, exponent, own)
+        with_activations += [f"Ffn{index}", *[f"Ffn{index}::SharedExpert"] * bool(ffn.shared)]
+    for index, kind in enumerate(plan.kinds):
+        types = {"Mixer": f"Mixer{plan.mixers.index(kind.mixer)}", "Ffn": f"Ffn{plan.ffns.index(kind.ffn)}"}
+        lines += _struct(f"Layer{index}", places[index], types | {"Stream": _stream(kind.stream, kind)})
+
+    table = before if len(plan.kinds) > 1 else [[0]]  # A model of one kind never reads it.
+    return [
+        *lines,
+        f"using Kinds = {_types(f'Layer{index}' for index in range(len(plan.kinds)))};",
+        f"using Mixers = {_types(f'Mixer{index}' for index in range(len(plan.mixers)))};",
+        f"using CachingMixers = {_types(caching.values())};  // One for each stack in a sequence's cache.",
+        f"using Ffns = {_types(f'Ffn{index}' for index in range(len(plan.ffns)))};",
+        f"using WithActivations = {_types(with_activations)};",
+        "using TargetMixer = Mixer0;  // Stands for any, where only what they all share matters.",
+        f"using Experts = Ffn{plan.ffns.index(plan.routed_ffn)};  // A dense MLP counts as its only expert.",
+        f"__constant__ const u16 kLayersBefore[][{len(table[0])}] = {_listed(map(_listed, table))};",
+    ]
 
 
 def _drafter(plan: Plan) -> list[str]:
     if not (spec := plan.drafter):
         return []
     kind, matrices = plan.draft_kind, plan.draft_matrices
-    exponent = _exponent(plan, bool(kind.format))
-    place = {"drafts": True, "sliding": False, "window": spec.layer.attention.window, "count_arrivals": False}
+    exponent = _exponent(plan, bool(kind.grid.format))
+    everywhere = {"index": 0, "count": len(plan.schedule), "tag_shift": 0}  # Its stages are all told layer 0.
+    own = everywhere | {"split_shift": 0, "drafts": True, "sliding": False, "window": spec.layer.mixer.window}
+    own["count_arrivals"] = False
     constants = {
         "taps": len(spec.taps),
         "norm_each_tap": spec.tap_norm == "each",
@@ -74,57 +119,54 @@ def _drafter(plan: Plan) -> list[str]:
         "Tapped": f"Numbers<{', '.join(map(str, spec.taps))}>",
     }
     return [
-        *_mixer("DraftMixer", kind, exponent, place, Model="Drafter"),
-        *_ffn("DraftFfn", kind, exponent, 0),
+        *_mixer("DraftMixer", kind.mixer, exponent, own, everywhere | {"values_before": 0}, Model="Drafter"),
+        *_ffn("DraftFfn", kind.ffn, exponent, everywhere | {"vectors_at": halves_of(kind.mixer.vectors)}),
         *_struct("Drafter", constants, types),
     ]
 
 
-def _mixer(name: str, kind: LayerKind, exponent: int, place: Mapping[str, float], **types: str) -> list[str]:
-    mixer = kind.spec.attention
-    own = ("heads", "kv_heads", "head_dim", "qkv_bias", "out_bias", "qk_norm", "sinks")
-    constants = {
-        **{field: getattr(mixer, field) for field in own},
-        **{field: getattr(kind, field) for field in ("group_heads", "bundle_nodes", "short_splits", "long_splits")},
-        "score_scale": mixer.head_dim**-0.5,
-        "rms_eps": float(kind.spec.rms_eps),
-        **place,
-    }
-    matrices = {part: matrix for part, matrix in kind.stream.items() if not _in_ffn(part, kind)}
-    return _struct(name, constants, _matrices(matrices, exponent) | types)
+def _mixer(
+    name: str, mixer: AnyMixer, exponent: int, place: _Constants, stack: _Constants | None, **types: str
+) -> list[str]:
+    types = {"Norm": _value_type(mixer.grid.fp32_norms), **_matrices(mixer.matrices, exponent), **types}
+    output = _struct("Output", {"active": 1, "scores": 1, "tag_shift": place["tag_shift"]}, {"Down": "Out"})
+    nested = [
+        *_vectors(mixer.vectors),
+        *output * mixer.exchanges_output,
+        *(_struct("Stack", stack, {}) if stack else ()),
+    ]
+    return _struct(name, {**mixer.constants, **place}, types, nested)
 
 
-def _ffn(name: str, kind: LayerKind, exponent: int, tag_shift: int) -> list[str]:
-    ffn, experts = kind.spec.ffn, kind.spec.experts
-    constants = {
-        "routed": experts is not None,
-        "experts": kind.experts,
-        "active": kind.active,
-        "renormalise": bool(experts and experts.renormalise),
-        "router_bias": bool(experts and experts.router_bias),
-        "bias": ffn.bias,
-        "clamped": ffn.gate_limit is not None,
-        "gate_limit": float(ffn.gate_limit or 0),
-        "gate_slope": 1.0 if ffn.gate_limit is None else CLAMPED_GATE_SLOPE,
-        "rms_eps": float(kind.spec.rms_eps),
-        "tag_shift": tag_shift,
-    }
-    return _struct(name, constants, _matrices(kind.mlp | {"router": kind.router}, exponent))
+def _ffn(name: str, ffn: FfnKind, exponent: int, place: _Constants) -> list[str]:
+    nested = _vectors(ffn.vectors)
+    if shared := ffn.shared:
+        constants = {**shared.constants, "tag_shift": place["tag_shift"]}
+        nested += _struct("SharedExpert", constants, _matrices(shared.mlp, exponent))
+    router = {"router": ffn.router} if ffn.routed else {}
+    return _struct(name, {**ffn.constants, **place}, _matrices(ffn.mlp | router, exponent), nested)
+
+
+def _vectors(vectors: Vectors) -> list[str]:
+    members = (
+        f"  {_value_type(vector.fp32)} {name}{''.join(f'[{size}]' for size in vector.shape)};"
+        for name, vector in vectors.items()
+    )
+    return ["struct Vectors {", *members, "};"]
+
+
+def _value_type(fp32: bool) -> str:
+    return "float" if fp32 else "u16"
 
 
 def _exponent(plan: Plan, quantised: bool) -> int:
     return _INPUT_EXPONENT if quantised and plan.dtype != "float16" else 0
 
 
-def _in_ffn(matrix: str, kind: LayerKind) -> bool:
-    return matrix in kind.mlp or matrix == "router"
-
-
 def _stream(names: Iterable[str], kind: LayerKind) -> str:
-    owners = (
-        ("" if name == "head" else "Ffn::" if _in_ffn(name, kind) else "Mixer::") + _camel(name) for name in names
-    )
-    return f"Matrices<{', '.join(owners)}>"
+    owners = dict.fromkeys(kind.ffn.mlp, "Ffn::SharedExpert::" if kind.ffn.routed else "Ffn::")
+    owners |= {"router": "Ffn::", "head": ""}
+    return f"Matrices<{', '.join(owners.get(name, 'Mixer::') + _camel(name) for name in names)}>"
 
 
 def _matrices(matrices: Mapping[str, Matrix], exponent: int) -> dict[str, str]:
@@ -132,14 +174,25 @@ def _matrices(matrices: Mapping[str, Matrix], exponent: int) -> dict[str, str]:
 
 
 def _matrix(name: str, matrix: Matrix, exponent: int) -> str:
-    format = (matrix.format or "dense").title()
+    format, heads = (matrix.format or "dense").title(), matrix.heads
+    if heads:
+        sizes = f"{heads}, {matrix.rows // heads}, {matrix.columns}"
+        return f"BlockDiagonalMatrix<{format}, {sizes}, {exponent}, {matrix.run}>"
     return f"{_TEMPLATES.get(name, 'Matrix')}<{format}, {matrix.rows}, {matrix.columns}, {exponent}>"
 
 
-def _struct(name: str, constants: Mapping[str, float], types: Mapping[str, str]) -> list[str]:
+def _struct(name: str, constants: _Constants, types: Mapping[str, str], nested: Sequence[str] = ()) -> list[str]:
     members = [f"static {constant(*item)}" for item in constants.items()]
     members += [f"using {alias} = {declared};" for alias, declared in types.items()]
-    return [f"struct {name} {{", *(f"  {member}" for member in members), "};"]
+    return [f"struct {name} {{", *(f"  {member}" for member in (*members, *nested)), "};"]
+
+
+def _types(names: Iterable[str]) -> str:
+    return f"Types<{', '.join(names)}>"
+
+
+def _listed(items: Iterable[object]) -> str:
+    return "{" + ", ".join(map(str, items)) + "}"
 
 
 def _camel(name: str) -> str:

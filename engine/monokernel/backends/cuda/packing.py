@@ -13,9 +13,10 @@ from ...options import Progress
 from ...weights.base import Layer, QuantisedWeights, Weights
 from ...weights.formats.matrix import Quantised
 from .arguments import Repack
+from .layers import LayerKind
 from .plan import Plan
 from .runtime import Runtime
-from .shapes import LayerKind
+from .shapes import Vectors
 from .source import repack_program
 
 _SAMPLED_ROWS = 512
@@ -25,11 +26,11 @@ class Unpacked:
     """One layer of a kind in 16 bits and plain rows, padded as the kernel's are."""
 
     def __init__(self, kind: LayerKind, plan: Plan, like: Tensor) -> None:
-        self.shapes = {name: matrix.shape for name, matrix in kind.stream.items() if name != "router"}
-        self.matrices, self.vectors = like.new_zeros(_values(self.shapes)), like.new_zeros(plan.vector_values)
-        self.router = like.new_zeros(kind.router.shape if kind.spec.experts else 0)
-        vectors = split(self.vectors[: kind.vector_values], kind.vector_shapes)
-        self.parts = split(self.matrices, self.shapes) | vectors | {"router": self.router}
+        self.shapes, others = kind.shapes(quantisable=True), kind.shapes(quantisable=False)
+        self.matrices, self.unquantised = like.new_zeros(_values(self.shapes)), like.new_zeros(_values(others))
+        self.vectors = like.new_zeros(plan.vector_values)
+        self.parts = split(self.matrices, self.shapes) | split(self.unquantised, others)
+        self.parts |= vector_views(self.vectors, kind, plan.mixer_vector_values)
         self.layer = _unpadded(kind.spec, plan.spec.hidden, self.parts)
 
 
@@ -40,7 +41,7 @@ class PackedModel:
         self.dtype: torch.dtype = getattr(torch, plan.dtype)
         self._repack = runtime.compile(repack_program(plan))
         self.streams = torch.empty(plan.stream_bytes, dtype=torch.uint8, device=device)
-        self.routed = torch.zeros(layers, plan.routed_kind.experts, dtype=torch.int32, device=device)
+        self.routed = torch.zeros(layers, plan.routed_ffn.experts, dtype=torch.int32, device=device)
         self.final_norm = padded(weights.final_norm(device, self.dtype), plan.hidden)
 
         # The head goes first, so that its plain copy is gone before the embedding arrives.
@@ -58,8 +59,8 @@ class PackedModel:
         if spec.tied:
             self._pack_head(self.embedding)
 
-        self.unpacked = [Unpacked(kind, plan, self.final_norm) for kind in plan.kinds]
-        self.vectors = self.final_norm.new_zeros(layers, plan.vector_values)
+        self.unpacked = [Unpacked(kind, plan, self.embedding) for kind in plan.kinds]
+        self.vectors = self.embedding.new_zeros(layers, plan.vector_values)
         self.layer_index = torch.zeros((), dtype=torch.int32, device=device)  # Of the latest routed one unpacked.
         for index, layer in enumerate(spec.layers):
             self._pack_layer(weights, index)
@@ -70,7 +71,7 @@ class PackedModel:
     def unpack(self, index: int) -> Layer:
         """It is valid until another layer of its kind is unpacked."""
         unpacked = self.unpacked[self.plan.schedule[index]]
-        self._move([unpacked.matrices], index, pack=False, router=unpacked.router)
+        self._move([unpacked.matrices], index, pack=False, unquantised=unpacked.unquantised)
         unpacked.vectors.copy_(self.vectors[index])
         if self.plan.spec.layers[index].experts:
             self.layer_index.fill_(index)
@@ -90,11 +91,11 @@ class PackedModel:
             layer, plain = weights.layer(index, self._device, self.dtype), [unpacked.matrices]
             fill(unpacked.parts, {name: getattr(layer, name) for name in unpacked.shapes})
         fill(unpacked.parts, layer.vectors())
-        self._move(plain, index, pack=True, router=unpacked.router)
+        self._move(plain, index, pack=True, unquantised=unpacked.unquantised)
         self.vectors[index] = unpacked.vectors
 
     def _pack_expert(self, weights: Weights, layer: int, index: int) -> None:
-        mlp = self.plan.routed_kind.mlp
+        mlp = self.plan.routed_ffn.mlp
         shapes = {name: matrix.shape for name, matrix in mlp.items()}
         if mlp["down"].format:
             assert isinstance(weights, QuantisedWeights)
@@ -104,12 +105,12 @@ class PackedModel:
         self._move(plain, layer, pack=True, expert=index)
 
     def _move(
-        self, plain: Sequence[Tensor], layer: int, pack: bool, expert: int = -1, router: Tensor | None = None
+        self, plain: Sequence[Tensor], layer: int, pack: bool, expert: int = -1, unquantised: Tensor | None = None
     ) -> None:
         """`plain` is kernels/formats/dense.cuh's PlainRows, as far as the format has them."""
         addresses = [tensor.data_ptr() for tensor in (self.streams, *plain)]
-        routes = None if router is None else router.data_ptr()
-        self._repack(Repack(*addresses, router=routes, layer=layer, pack=pack, expert=expert))
+        others = None if unquantised is None else unquantised.data_ptr()
+        self._repack(Repack(*addresses, unquantised=others, layer=layer, pack=pack, expert=expert))
 
 
 def padded(tensor: Tensor, columns: int) -> Tensor:
@@ -144,6 +145,18 @@ def split(flat: Tensor, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Tens
     return {name: torch.unflatten(part, -1, shape) for (name, shape), part in zip(shapes.items(), parts, strict=True)}
 
 
+def vector_views(flat: Tensor, kind: LayerKind, ffn_at: int) -> dict[str, Tensor]:
+    """An MLP's biases lose the axis that counts its one expert."""
+    views = _views(flat, kind.mixer.vectors) | _views(flat[ffn_at:], kind.ffn.vectors)
+    return views | {name: views[name][0] for name in ("gate_up_bias", "down_bias") if not kind.ffn.routed}
+
+
+def _views(flat: Tensor, vectors: Vectors) -> dict[str, Tensor]:
+    sizes = [vector.halves for vector in vectors.values()]
+    parts = zip(vectors.items(), torch.split(flat[: sum(sizes)], sizes), strict=True)
+    return {name: (part.view(torch.float32) if each.fp32 else part).view(each.shape) for (name, each), part in parts}
+
+
 def fill(targets: Mapping[str, Tensor], parts: Mapping[str, Tensor]) -> None:
     for name, part in parts.items():
         scratch = targets[name]
@@ -154,21 +167,10 @@ def fill(targets: Mapping[str, Tensor], parts: Mapping[str, Tensor]) -> None:
 
 def _unpadded(spec: LayerSpec, hidden: int, parts: Mapping[str, Tensor]) -> Layer:
     """The hidden size's padding is cut off, since a norm would count it. The MLP's stays, and adds zeros."""
-    mixer, experts = spec.attention, spec.experts
-    return Layer(
-        attention_norm=parts["attention_norm"][:hidden],
-        qkv=parts["qkv"][:, :hidden],
-        out=parts["out"][:hidden],
-        mlp_norm=parts["mlp_norm"][:hidden],
-        gate_up=torch.empty(0, 0) if experts else parts["gate_up"][:, :hidden],
-        down=torch.empty(0, 0) if experts else parts["down"][:hidden],
-        qkv_bias=parts["qkv_bias"] if mixer.qkv_bias else None,
-        out_bias=parts["out_bias"][:hidden] if mixer.out_bias else None,
-        gate_up_bias=parts["gate_up_bias"] if spec.ffn.bias else None,
-        down_bias=parts["down_bias"][..., :hidden] if spec.ffn.bias else None,
-        q_norm=parts["q_norm"] if mixer.qk_norm else None,
-        k_norm=parts["k_norm"] if mixer.qk_norm else None,
-        sinks=parts["sinks"][: mixer.heads] if mixer.sinks else None,
-        router=parts["router"][: experts.count, :hidden] if experts else None,
-        router_bias=parts["router_bias"][: experts.count] if experts and experts.router_bias else None,
-    )
+    shapes = {**spec.matrices(hidden), **spec.vectors(hidden)}
+    for name, axis in (("gate_up", 0), ("down", 1), ("gate_up_bias", -1)):
+        if name in shapes:
+            sizes = list(shapes[name])
+            sizes[axis] = parts[name].shape[axis]
+            shapes[name] = tuple(sizes)
+    return Layer.without_matrices({name: parts[name][tuple(map(slice, shape))] for name, shape in shapes.items()})

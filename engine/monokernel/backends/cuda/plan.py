@@ -10,18 +10,19 @@ from typing import Any
 
 from ...errors import BackendError
 from ...model.drafter import DrafterSpec
-from ...model.spec import GROUP, Format, LayerSpec, ModelSpec
+from ...model.mixers import LatentAttention
+from ...model.spec import GROUP, Format, ModelSpec
 from ..ngram.proposer import MAX_STEP_TOKENS
-from ..ngram.table import TOKEN_BITS
+from .layers import FfnKind, LayerKind
+from .mixers import AnyMixer
 from .probe import Gpu
 from .profile import stages_of
-from .shapes import PART_COLUMNS, LayerKind, Matrix, round_up
-from .support import lacks
+from .shapes import Grid, Matrix, halves_of, round_up, tile_k
+from .support import drafter_obstacle, obstacle
 from .tuning import Tuning, tuning_for
 
 STREAM_ALIGNMENT = 256
-_MAX_EXPERTS, _MAX_ACTIVE = 512, 32  # A warp holds a token's scores in registers.
-_MAX_KINDS = 3  # Each has a byte of State::tags.
+_TAG_BYTES = 3  # Of State::tags. A mixer or an FFN that some layers lack takes one.
 _LEAST_RING_BYTES = 40 * 1024  # The largest round of a GEMV, and a slot.
 
 
@@ -36,7 +37,7 @@ class Plan:
     drafter: DrafterSpec | None = None
 
     def __post_init__(self) -> None:
-        if reason := obstacle(self.spec) or self._drafter_obstacle():
+        if reason := obstacle(self.spec) or self._grid_obstacle() or self._drafter_obstacle():
             raise BackendError(reason)
         if self.slots * self.slot_bytes < _LEAST_RING_BYTES:
             raise BackendError(
@@ -56,7 +57,7 @@ class Plan:
     @cached_property
     def hidden(self) -> int:
         """Padded with zeros to whole K-tiles."""
-        return round_up(self.spec.hidden, _tile_k(self.spec.format))
+        return round_up(self.spec.hidden, tile_k(self.spec.format))
 
     @cached_property
     def blocks(self) -> int:
@@ -66,8 +67,10 @@ class Plan:
         and with fewer blocks to wait for, by more than the idle SMs cost.
         """
         spec, multiple = self.spec, self.tuning.row_multiple
-        narrowest = round_up(min(kind.ffn.intermediate for kind in spec.kinds), _tile_k(spec.format))
-        most = min(self.gpu.sms, self.hidden, narrowest // 2, spec.attention.qkv_dim, spec.vocab)
+        mlps = (mlp for kind in spec.kinds for mlp in (kind.ffn, kind.dense) if mlp)
+        narrowest = round_up(min(mlp.intermediate for mlp in mlps), tile_k(spec.format))
+        rows = (rows for kind in spec.kinds for rows, _ in kind.mixer.matrices(self.hidden).values())
+        most = min(self.gpu.sms, narrowest // 2, spec.vocab, *rows)
         return ceil(self.hidden / round_up(ceil(self.hidden / most), multiple)) if multiple else most
 
     @property
@@ -83,7 +86,16 @@ class Plan:
 
     @cached_property
     def kinds(self) -> tuple[LayerKind, ...]:
-        return tuple(self._kind(kind, self.spec.layer_format, _tile_k(self.spec.format)) for kind in self.spec.kinds)
+        grid = self._grid(self.spec.layer_format, tile_k(self.spec.format), self.spec.fp32_norms)
+        return tuple(LayerKind(kind, grid) for kind in self.spec.kinds)
+
+    @cached_property
+    def mixers(self) -> tuple[AnyMixer, ...]:
+        return tuple(dict.fromkeys(kind.mixer for kind in self.kinds))
+
+    @cached_property
+    def ffns(self) -> tuple[FfnKind, ...]:
+        return tuple(dict.fromkeys(kind.ffn for kind in self.kinds))
 
     @cached_property
     def schedule(self) -> tuple[int, ...]:
@@ -91,9 +103,9 @@ class Plan:
         return tuple(self.spec.kinds.index(layer.kind) for layer in self.spec.layers)
 
     @property
-    def routed_kind(self) -> LayerKind:
+    def routed_ffn(self) -> FfnKind:
         """In a dense model, the first."""
-        return next((kind for kind in self.kinds if kind.spec.experts), self.kinds[0])
+        return next((ffn for ffn in self.ffns if ffn.routed), self.ffns[0])
 
     @property
     def head(self) -> Matrix:
@@ -102,7 +114,12 @@ class Plan:
     @property
     def vector_values(self) -> int:
         """That each layer has space for."""
-        return max(kind.vector_values for kind in self.kinds)
+        return self.mixer_vector_values + max(halves_of(ffn.vectors) for ffn in self.ffns)
+
+    @property
+    def mixer_vector_values(self) -> int:
+        """The FFN's follow."""
+        return max(halves_of(mixer.vectors) for mixer in self.mixers)
 
     @property
     def stream_bytes(self) -> int:
@@ -116,15 +133,15 @@ class Plan:
         assert self.drafter
         whole = self.hidden % GROUP == 0 and self.drafter.layer.attention.q_dim % GROUP == 0
         format = self.tuning.draft_format if whole else None
-        return self._kind(self.drafter.layer, format, _tile_k(format))
+        return LayerKind(self.drafter.layer, self._grid(format, tile_k(format), fp32_norms=False))
 
     @property
     def draft_matrices(self) -> dict[str, Matrix]:
         """In the order of its streams. QKV's columns for the embedding and for the state are two matrices."""
         assert self.drafter
-        kind = self.draft_kind
-        fusion = {f"fc{tap}": Matrix(self.hidden, self.hidden, kind.format) for tap in range(len(self.drafter.taps))}
-        head = Matrix(self.drafter.vocab, self.hidden, kind.format)
+        kind, format = self.draft_kind, self.draft_kind.grid.format
+        fusion = {f"fc{tap}": Matrix(self.hidden, self.hidden, format) for tap in range(len(self.drafter.taps))}
+        head = Matrix(self.drafter.vocab, self.hidden, format)
         return {**fusion, "qkv_embedding": kind.stream["qkv"], **kind.stream, "head": head}
 
     @property
@@ -136,18 +153,20 @@ class Plan:
     @property
     def input_columns(self) -> int:
         """Of each token's input to a GEMV, that shared memory holds in a step of several."""
-        windows = (min(kind.intermediate, self.tuning.window_columns) for kind in self.kinds)
-        return round_up(max(self.hidden, self.spec.attention.q_dim, *windows), 64)
+        longest = (max(kind.windowed_columns, kind.ffn.intermediate) for kind in self.kinds)
+        windows = (min(columns, self.tuning.window_columns) for columns in longest)
+        return round_up(max(*(mixer.whole_columns for mixer in self.mixers), *windows), 64)
 
     @cached_property
     def whole_columns(self) -> int:
         """The same for one token. A dense MLP's longer vector comes in windows, where it would leave a short ring."""
-        kinds, least = self._all_kinds, self.tuning.single_window_columns
-        longest = max(self.hidden, *(max(kind.spec.attention.q_dim, kind.active * kind.intermediate) for kind in kinds))
+        kinds = self._all_kinds
+        routed = (kind.ffn.active * kind.ffn.intermediate for kind in kinds if kind.ffn.routed)
+        whole = max(0, *(kind.mixer.whole_columns for kind in kinds), *routed)
+        longest = max(whole, *(kind.windowed_columns for kind in kinds))
         if self.gpu.shared_bytes - 2 * longest >= 1024 * self.tuning.spare_kb:
             return longest
-        routed = (kind.active * kind.intermediate for kind in kinds if kind.spec.experts)
-        return min(longest, max(least, self.hidden, *(kind.spec.attention.q_dim for kind in kinds), *routed))
+        return min(longest, max(self.tuning.single_window_columns, whole))
 
     @property
     def input_values(self) -> int:
@@ -155,7 +174,12 @@ class Plan:
 
     @property
     def attention_bytes(self) -> int:
-        return max(kind.attention_bytes for kind in self._all_kinds)
+        return max(kind.mixer.scratch_bytes for kind in self._all_kinds)
+
+    @property
+    def output_sets(self) -> int:
+        """Of kernels/layers/residual.cuh."""
+        return max(ffn.output_norm + 2 * ffn.apart for ffn in self.ffns)
 
     @property
     def logit_rows(self) -> int:
@@ -194,17 +218,22 @@ class Plan:
 
     @property
     def mailbox_bytes(self) -> int:
-        node = self.kinds[0].mixer_mailbox_bytes + sum(kind.ffn_mailbox_bytes for kind in self._all_kinds)
-        node += self.draft_kind.mixer_mailbox_bytes if self.drafter else 0
+        drafter = (self.draft_kind.mixer, self.draft_kind.ffn) if self.drafter else ()
+        node = sum(part.mailbox_bytes for part in (*self.mixers, *self.ffns, *drafter))
+        node += 12 * self.hidden * (1 + bool(drafter)) + 16 * round_up(self.blocks, 32) * bool(self.output_sets)
         return self.step_tokens * node + 16 * self.blocks * (1 + self.tuning.warps) + 1024
+
+    @property
+    def draft_log_bytes(self) -> int:
+        return (self.step_tokens > 1) * sum(self.kinds[index].mixer.draft_log_bytes for index in self.schedule)
 
     @property
     def trace_marks(self) -> int:
         """A step's start, then the end of each stage."""
         return 1 + len(stages_of(self.spec))
 
-    def _kind(self, spec: LayerSpec, format: Format | None, tile_k: int) -> LayerKind:
-        return LayerKind(spec, self.hidden, tile_k, format, self.blocks, self.tuning, self.step_tokens)
+    def _grid(self, format: Format | None, tile_k: int, fp32_norms: bool) -> Grid:
+        return Grid(self.hidden, tile_k, format, fp32_norms, self.blocks, self.tuning, self.step_tokens)
 
     @property
     def _all_kinds(self) -> tuple[LayerKind, ...]:
@@ -218,12 +247,25 @@ class Plan:
     @cached_property
     def _workspace_bytes(self) -> int:
         """All of kernels/common/smem.cuh's Shared but the ring, and what follows it."""
-        tuning, warps, tokens, routed = self.tuning, self.tuning.warps, self.step_tokens, self.routed_kind
+        tuning, warps, tokens, routed = self.tuning, self.tuning.warps, self.step_tokens, self.routed_ffn
         stage = max(2 * self.input_values, self.attention_bytes, 2 * self.hidden + 4 * self.logit_rows)
         sums = 8 * warps * max(tuning.batch_rows, tokens * (tuning.multi_batch_rows + 8))
-        nodes = tokens * (4 * ceil(self.hidden / self.blocks) + 4 * warps + 56)
-        routes = tokens * (6 * routed.active + round_up(routed.experts, 32)) + 32 if self.spec.experts else 0
+        nodes = tokens * (4 * (1 + self.output_sets) * ceil(self.hidden / self.blocks) + 4 * warps + 56)
+        route = 6 * routed.active + 4 * routed.shared_gate + round_up(routed.experts, 32)
+        routes = tokens * route + 32 if self.spec.experts else 0
         return round_up(stage + sums + nodes + routes + 20 * warps + 640, 128) + self.draft_shared_bytes
+
+    def _grid_obstacle(self) -> str | None:
+        if (count := sum(len(parts) for parts in (self.mixers, self.ffns) if len(parts) > 1)) > _TAG_BYTES:
+            return f"the kernel runs up to {_TAG_BYTES} kinds of mixer and MLP that differ by layer, not {count}"
+        heads = max(
+            (kind.mixer.heads for kind in self.spec.kinds if isinstance(kind.mixer, LatentAttention)), default=0
+        )
+        if heads > self.blocks:
+            return (
+                f"latent attention needs a block for each of its {heads} heads, and {self.gpu.name} has {self.blocks}"
+            )
+        return None
 
     def _drafter_obstacle(self) -> str | None:
         if not (drafter := self.drafter):
@@ -232,32 +274,11 @@ class Plan:
             return "it lacks MTP layers"
         if drafter.hidden != self.spec.hidden:
             return f"the drafter's hidden size, {drafter.hidden}, is not the model's"
-        if reason := _head_obstacle(drafter.layer.attention.head_dim, "the drafter's"):
+        if reason := drafter_obstacle(drafter.layer):
             return reason
         if any(matrix.rows // matrix.run < self.blocks for matrix in self.draft_matrices.values()):
             return f"the drafter is too small to share among {self.blocks} blocks"
         return None
-
-
-def obstacle(spec: ModelSpec) -> str | None:
-    """Why the kernel can't run this model on any card."""
-    if missing := lacks(spec):
-        return f"the kernel lacks {', '.join(missing)}"
-    experts = spec.experts
-    if reason := _head_obstacle(spec.attention.head_dim, "this model's"):
-        return reason
-    if len(spec.kinds) > _MAX_KINDS:
-        return f"the kernel runs up to {_MAX_KINDS} kinds of layer; this model has {len(spec.kinds)}"
-    if experts and (experts.count > _MAX_EXPERTS or experts.active > _MAX_ACTIVE):
-        return (
-            f"the kernel chooses up to {_MAX_ACTIVE} of {_MAX_EXPERTS} experts; "
-            f"this model chooses {experts.active} of {experts.count}"
-        )
-    if spec.layer_format and spec.attention.q_dim % GROUP:
-        return f"with quantised weights the kernel needs heads that total a multiple of {GROUP} channels"
-    if spec.vocab >= (1 << TOKEN_BITS) - 1:
-        return f"the kernel runs vocabularies of under 2**{TOKEN_BITS} tokens, not {spec.vocab:,}"
-    return None
 
 
 def multi_token(plan: Plan, drafter: DrafterSpec | None = None) -> Plan:
@@ -269,12 +290,3 @@ def multi_token(plan: Plan, drafter: DrafterSpec | None = None) -> Plan:
         with suppress(BackendError):
             return replace(plan, step_tokens=step_tokens, drafter=drafter)
     return replace(plan, step_tokens=4, drafter=drafter) if drafter else plan
-
-
-def _head_obstacle(head_dim: int, whose: str) -> str | None:
-    runs = head_dim % PART_COLUMNS == 0 and head_dim <= 128
-    return None if runs else f"the kernel runs heads of 32, 64, 96 or 128 channels; {whose} have {head_dim}"
-
-
-def _tile_k(format: Format | None) -> int:
-    return GROUP if format else PART_COLUMNS

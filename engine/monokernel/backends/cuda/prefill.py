@@ -1,23 +1,34 @@
 """Fills the KV cache for a prompt, with PyTorch.
 
 Every layer of a kind is unpacked into the same buffers, so two CUDA graphs serve them all: one for the work before
-attention and one for the work after it. Attention itself stays outside, free to start at any position.
+the mixer's core and one for the work after it. The core stays outside, free to start at any position.
 A short prompt would still wait on the host for that, so from position 0 it has one graph for all layers.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import pairwise
 from threading import Event
 
 import torch
 from torch import Tensor
 
-from ...model.spec import LayerSpec
+from ...model.spec import Attention, LayerSpec
 from ...options import Progress
-from ...reference.model import add_attention, add_mlp, attend, before_attention, cache_shape
-from ...weights.base import Layer
+from ...reference.cache import LayerCache, State, by_layer, layer_caches, stacked_positions, stacked_states
+from ...reference.model import (
+    add_attention,
+    add_mlp,
+    attend,
+    before_attention,
+    cache_shape,
+    embed,
+    mix_positions,
+    project,
+)
 from .experts import PackedExperts
-from .packing import PackedModel
+from .packing import PackedModel, Unpacked
+from .rope import RopeLayout
 from .runtime import Runtime
 
 _SIZES = (32, 64, 128, 256, 384, 512, 768, 1024, 1536, 2048)  # A chunk of the prompt is padded to one of these.
@@ -25,6 +36,7 @@ _Work = Callable[[], None]
 _Halves = Sequence[tuple[_Work, _Work]]  # By kind.
 # Takes a chunk's first position, and its hidden states [token, tap, hidden].
 TapReader = Callable[[int, Tensor], None]
+Snapshots = Mapping[int, Tensor]  # By a number of tokens, space for the recurrent state that has passed just those.
 
 
 class Prefill:
@@ -32,15 +44,16 @@ class Prefill:
         self, model: PackedModel, rope: Tensor, runtime: Runtime, progress: Progress, taps: Sequence[int] = ()
     ) -> None:
         """`taps` are the layers whose outputs a drafter reads."""
-        spec, mixer, device = model.plan.spec, model.plan.spec.attention, rope.device
-        self._model, self._rope, self.taps = model, rope, tuple(taps)
+        spec, device = model.plan.spec, rope.device
+        self._model, self._rope, self._ropes, self.taps = model, rope, RopeLayout(spec), tuple(taps)
         sizes = [size for before, size in zip((0, *_SIZES), _SIZES, strict=False) if before < len(rope)]
         most = sizes[-1]
         self._residual = torch.zeros(most, spec.hidden, device=device)
         self._tapped = torch.zeros(most, len(taps), spec.hidden, device=device)
-        self._angles = rope.new_zeros(most, *rope.shape[1:])
-        self._heads = model.embedding.new_zeros(mixer.heads + 2 * mixer.kv_heads, most, mixer.head_dim)
-        self._attended = model.embedding.new_zeros(most, mixer.heads, mixer.head_dim)
+        self._angles = rope.new_zeros(most, self._ropes.pairs, 2)
+        # By kind, what the core reads and what it makes.
+        self._inputs = [model.embedding.new_zeros(_input_shape(kind, spec.hidden, most)) for kind in spec.kinds]
+        self._mixed = [model.embedding.new_zeros(most, kind.stream["out"].columns) for kind in model.plan.kinds]
         self.experts = PackedExperts(model, most, runtime) if spec.experts else None
         self._pacer = _Pacer() if rope.is_cuda else None
         self._halves: dict[int, _Halves] = {}
@@ -52,18 +65,26 @@ class Prefill:
             progress("Preparing prefill", len(self._halves), len(sizes))
         short = [size for size in sizes if size <= model.plan.tuning.whole_graph_tokens]
         # A graph's addresses are fixed, so it fills a cache of its own, which is then copied.
-        self._own_cache = self._heads.new_zeros(cache_shape(spec, max(short, default=0)))
+        self._own_cache = model.embedding.new_zeros(cache_shape(spec, max(short)) if short else 0)
         self._wholes = {size: record(partial(self._whole, size)) for size in reversed(short)}
 
     @torch.inference_mode()  # The host, not the GPU, sets the time of a short prompt.
     def run(
-        self, tokens: Sequence[int], cache: Tensor, start: int, cancelled: Event, read_taps: TapReader | None = None
+        self,
+        tokens: Sequence[int],
+        cache: Tensor,
+        start: int,
+        cancelled: Event,
+        read_taps: TapReader | None = None,
+        snapshots: Snapshots | None = None,
+        long_rope: bool = False,
     ) -> int:
         """Adds `tokens` at positions from `start`. Returns how many were added: all, unless cancelled."""
         most = len(self._residual)
         ids = torch.tensor(tokens, device=cache.device)
         for done in range(0, len(tokens), most):
-            if not self._run_chunk(chunk := ids[done : done + most], cache, start + done, cancelled):
+            size = self._begin(chunk := ids[done : done + most], start + done, long_rope)
+            if not self._run_chunk(len(chunk), size, cache, start + done, cancelled, snapshots or {}):
                 return done
             if read_taps:
                 read_taps(start + done, self._tapped[: len(chunk)])
@@ -73,67 +94,116 @@ class Prefill:
     def outputs(self, tokens: Sequence[int], cache: Tensor) -> Tensor:
         """The last layer's residual for a few tokens from position 0."""
         size = self._begin(torch.tensor(tokens, device=cache.device), 0)
-        for index in range(len(cache)):
-            self._layer(index, cache, 0, len(tokens), self._halves[size], whole=True)
+        for index, own in enumerate(layer_caches(self._model.plan.spec, cache)):
+            self._layer(index, own, 0, len(tokens), self._halves[size], {}, whole=True)
         return self._residual[: len(tokens)].clone()
 
-    def _begin(self, ids: Tensor, start: int) -> int:
+    def _begin(self, ids: Tensor, start: int, long_rope: bool = False) -> int:
         """Returns the size that the chunk is padded to."""
-        count = len(ids)
-        self._residual[:count] = self._model.embedding[ids, : self._model.plan.spec.hidden]
-        self._angles[:count] = self._rope[start : start + count]
+        count, spec, pairs = len(ids), self._model.plan.spec, self._ropes.pairs
+        self._residual[:count] = embed(spec, self._model.embedding[:, : spec.hidden], ids)
+        self._angles[:count] = self._rope[start : start + count, long_rope * pairs : (1 + long_rope) * pairs]
         if self.experts:
             self.experts.expect(count)
         return min(size for size in self._halves if size >= count)
 
-    def _run_chunk(self, ids: Tensor, cache: Tensor, start: int, cancelled: Event) -> bool:
-        count, size = len(ids), self._begin(ids, start)
+    def _run_chunk(
+        self, count: int, size: int, cache: Tensor, start: int, cancelled: Event, snapshots: Snapshots
+    ) -> bool:
         if start == 0 and size in self._wholes and not cancelled.is_set():
             self._residual[count:size] = 0  # Attention weighs later positions by 0, which would not hide a NaN.
             self._wholes[size]()
             cache[..., :count, :] = self._own_cache[..., :count, :]
             return True
-        for index in range(len(cache)):
+        spec = self._model.plan.spec
+        parts = {
+            end: by_layer(spec, stacked_positions(spec, cache), stacked_states(spec, state))
+            for end, state in snapshots.items()
+            if start < end <= start + count
+        }
+        for index, own in enumerate(layer_caches(spec, cache)):
             if cancelled.is_set():
                 return False
-            self._layer(index, cache, start, count, self._halves[size])
+            self._layer(index, own, start, count, self._halves[size], {end: each[index] for end, each in parts.items()})
             if self._pacer:
                 self._pacer.mark()
         return True
 
     def _whole(self, size: int) -> None:
-        for index in range(len(self._own_cache)):
-            self._layer(index, self._own_cache, 0, size, self._work(size))
+        for index, own in enumerate(self._own_cache):
+            self._layer(index, own, 0, size, self._work(size), {})
 
-    def _layer(self, index: int, cache: Tensor, start: int, count: int, halves: _Halves, whole: bool = False) -> None:
+    def _layer(
+        self,
+        index: int,
+        cache: LayerCache,
+        start: int,
+        count: int,
+        halves: _Halves,
+        snapshots: Mapping[int, LayerCache],
+        whole: bool = False,
+    ) -> None:
         plan = self._model.plan
-        mixer, (before, after) = plan.spec.layers[index].attention, halves[plan.schedule[index]]
-        queries, new = (
-            self._heads[: mixer.heads, :count],
-            torch.unflatten(self._heads[mixer.heads :, :count], 0, (2, -1)),
-        )
+        spec, kind = plan.spec.layers[index], plan.schedule[index]
+        (before, after), inputs, mixed = halves[kind], self._inputs[kind], self._mixed[kind]
+        is_read = whole or index + 1 < len(plan.schedule) or index in self.taps  # This layer's output.
         layer = self._model.unpack(index)
         before()
-        if index == len(cache) - 1 and not whole and index not in self.taps:  # Nothing reads this layer's output.
-            cache[index, :, :, start : start + count] = new
-            return
-        self._attended[:count] = attend(queries, new, cache[index], start, mixer.window, layer.sinks)
-        after()
+        if _graphs_heads(spec):
+            assert isinstance(cache, Tensor)
+            mixer = spec.attention
+            queries, new = inputs[: mixer.heads, :count], torch.unflatten(inputs[mixer.heads :, :count], 0, (2, -1))
+            if not is_read:
+                cache[:, :, start : start + count] = new
+                return
+            attended = attend(queries, new, cache, start, mixer.window, layer.sinks, mixer.scale)
+            mixed[:count].view(attended.shape).copy_(attended)
+        else:
+            stops = {end - start for end in snapshots} if isinstance(cache, State) else set()
+            for first, end in pairwise(sorted({0, *stops, count})):
+                angles = self._angles_of(spec, first, end)
+                mixed[first:end] = mix_positions(spec, layer, inputs[first:end], angles, cache, start + first)
+                if end in stops:
+                    for copy, part in zip(snapshots[start + end], cache, strict=True):
+                        copy.copy_(part)
+        if is_read:
+            after()
         for tap in (tap for tap, tapped in enumerate(self.taps) if tapped == index):
             self._tapped[:count, tap] = self._residual[:count]
 
+    def _angles_of(self, spec: LayerSpec, first: int, end: int) -> Tensor:
+        return self._angles[first:end, self._ropes.columns(spec.rope) if spec.rope else slice(0)]
+
     def _work(self, size: int) -> _Halves:
-        kinds = zip(self._model.plan.spec.kinds, (unpacked.layer for unpacked in self._model.unpacked), strict=True)
-        return [(partial(self._before, *kind, size), partial(self._after, *kind, size)) for kind in kinds]
+        kinds = zip(self._model.plan.spec.kinds, self._model.unpacked, self._inputs, self._mixed, strict=True)
+        return [
+            (partial(self._before, spec, unpacked, inputs, size), partial(self._after, spec, unpacked, mixed, size))
+            for spec, unpacked, inputs, mixed in kinds
+        ]
 
-    def _before(self, spec: LayerSpec, layer: Layer, size: int) -> None:
-        queries, new = before_attention(spec, layer, self._residual[:size], self._angles[:size])
-        self._heads[: spec.attention.heads, :size] = queries
-        self._heads[spec.attention.heads :, :size] = new.flatten(0, 1)
+    def _before(self, spec: LayerSpec, unpacked: Unpacked, inputs: Tensor, size: int) -> None:
+        if not _graphs_heads(spec):
+            inputs[:size] = project(spec, unpacked.layer, self._residual[:size])
+            return
+        queries, new = before_attention(spec, unpacked.layer, self._residual[:size], self._angles_of(spec, 0, size))
+        inputs[: len(queries), :size] = queries
+        inputs[len(queries) :, :size] = new.flatten(0, 1)
 
-    def _after(self, spec: LayerSpec, layer: Layer, size: int) -> None:
-        residual = add_attention(spec, layer, self._residual[:size], self._attended[:size])
-        self._residual[:size] = add_mlp(spec, layer, residual, self.experts.mix if self.experts else None)
+    def _after(self, spec: LayerSpec, unpacked: Unpacked, mixed: Tensor, size: int) -> None:
+        residual = add_attention(spec, unpacked.layer, self._residual[:size], mixed[:size])
+        mix = partial(self.experts.mix, unpacked) if self.experts else None
+        self._residual[:size] = add_mlp(spec, unpacked.layer, residual, mix)
+
+
+def _graphs_heads(spec: LayerSpec) -> bool:
+    """Whether the first graph goes on to make the heads. Otherwise it ends with the rows of "qkv"."""
+    return isinstance(spec.mixer, Attention) and not spec.mixer.gated
+
+
+def _input_shape(spec: LayerSpec, hidden: int, tokens: int) -> tuple[int, ...]:
+    if _graphs_heads(spec):
+        return spec.attention.heads + 2 * spec.attention.kv_heads, tokens, spec.attention.head_dim
+    return tokens, spec.mixer.matrices(hidden)["qkv"][0]
 
 
 class _Recorder:

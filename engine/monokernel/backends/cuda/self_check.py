@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...errors import BackendError
-from ...reference.model import cache_shape, rms_norm
+from ...reference.model import cache_shape, rms_norm, soft_cap
 from ...request import Sampling
 from ..base import Job
 from .decoder import Decoder
@@ -33,7 +33,7 @@ def check_against_pytorch(model: PackedModel, decoder: Decoder, prefill: Prefill
     tokens, cache = _sample(model, context)
     outputs = rms_norm(prefill.outputs(tokens, cache), model.final_norm[: spec.hidden], spec.rms_eps)
     # A matrix product here would leave cuBLAS holding a workspace for one more stream.
-    expected = torch.stack([(model.sampled_head * output).sum(1) for output in outputs.float()])
+    expected = soft_cap(spec, torch.stack([(model.sampled_head * output).sum(1) for output in outputs.float()]))
     found = _logits(decoder, tokens, cache.zero_())[:, model.sampled_ids]
     errors = (found - expected).norm(dim=1) / (expected - expected.mean(1, keepdim=True)).norm(dim=1).clamp(min=1e-30)
     errors = errors.nan_to_num(torch.inf)[expected.isfinite().all(1)]

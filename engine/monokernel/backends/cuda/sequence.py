@@ -16,6 +16,7 @@ from .sequence_buffers import SequenceBuffers, address
 MAX_POSITIONS = 4096
 _SPECULATING_POSITIONS = 1024  # The cost of a draft grows with the position, and each launch has one threshold.
 _LOGPROB_POSITIONS = 32  # Log-probabilities come from logits that a short launch leaves behind.
+_REWINDABLE_POSITIONS = 32  # Of a launch that may have to be taken back, and its tokens fed again.
 _LEAST_TEMPERATURE, _LEAST_PENALTY = 1e-15, 1e-15  # Their quotients must stay finite in FP32.
 
 
@@ -28,6 +29,11 @@ class Sequence:
         self.strayed = False  # The launch has gone past a token that the grammar refused, so the rest of it is void.
         self.draft_cache: Tensor | None = None  # With `taps`, where a learned drafter serves this job.
         self.taps: Tensor | None = None
+        self.state: Tensor | None = None  # The cache's recurrent state, where the model has one.
+        self.limit: int | None = None  # A position at which it must pause, to have its cache filled anew.
+        self.long_rope = False
+        self._overrun = 0  # Positions that `state` has passed beyond `held`. Below 0, it has been taken back.
+        self._saved: tuple[int, Tensor] | None = None  # `held` and `state`, as a launch under a grammar began.
         self._tapped, self._tapping = 0, False  # Positions before `held` that are in `taps`; whether more will be.
         self._end = len(job.prompt) + job.max_tokens - 1  # The last token needs no step of its own.
         self._ready = len(job.prompt)  # The tokens before this have had their records.
@@ -51,6 +57,15 @@ class Sequence:
     def done(self) -> bool:
         return self.held == self._end or self.error is not None
 
+    @property
+    def stopped(self) -> bool:
+        return self.done or self.held == self.limit
+
+    @property
+    def state_is_held(self) -> bool:
+        """Whether any recurrent state has passed just the tokens that are held."""
+        return self.state is None or not self._overrun
+
     def argument(self, records: int, max_positions: int, drafts: bool) -> arguments.Sequence:
         """For the next launch. `records` is the address of MAX_POSITIONS zeroed words of host memory."""
         job, sampling, self._first = self.job, self.job.sampling, self.held
@@ -63,6 +78,10 @@ class Sequence:
         logits = None if self._logits is None else self._logits[self.held - self.cached :]
         if self._recent is not None:
             steps, logits = _LOGPROB_POSITIONS, self._recent
+        if self.state is not None and self._constraint:
+            steps = min(steps, self._guard_state(self.state))
+            logits = None if self._overrun else logits
+        first = self.held + min(self._overrun, 0)
         tapped, self._tapping = min(self._tapped, MAX_STEP_TOKENS) * drafts, drafts
         return arguments.Sequence(
             cache=self.cache.data_ptr(),
@@ -72,8 +91,8 @@ class Sequence:
             logits=address(logits),
             records=records,
             seed=sampling.seed,
-            first=self.held,
-            end=min(self._end, self.held + min(steps, max_positions)),
+            first=first,
+            end=min(self._end, self.limit or self._end, first + min(steps, max_positions)),
             known=len(self.tokens),
             predicted=len(job.prediction),
             tapped=tapped,
@@ -86,16 +105,35 @@ class Sequence:
             presence_penalty=sampling.presence_penalty,
             frequency_penalty=sampling.frequency_penalty,
             eos=(*sorted(job.eos), *[-1] * arguments.MAX_EOS)[: arguments.MAX_EOS],
+            long_rope=self.long_rope,
         )
 
+    def _guard_state(self, state: Tensor) -> int:
+        """The most positions for the next launch.
+
+        A state that has passed a refused token goes back to where that launch began, and is fed the others again.
+        """
+        if self._overrun > 0:
+            assert self._saved
+            state.copy_(self._saved[1])
+            self._overrun, self._tapped = self._saved[0] - self.held, 0
+        if self._overrun:
+            return -self._overrun
+        self._saved = self.held, state.clone()
+        return _REWINDABLE_POSITIONS
+
     def add(self, records: list[Record], launch_ended: bool) -> None:
-        for record in records:
+        fed_again, held = min(len(records), max(0, -self._overrun)), self.held
+        self._tapped += fed_again * self._tapping
+        for record in records[fed_again:]:
             if self.done or self.strayed:  # The kernel went past something that only the host knows.
                 break
             try:
                 self._add(record)
             except MonokernelError as error:
                 self.error = error
+        if self.state is not None:
+            self._overrun += len(records) - (self.held - held)
         if launch_ended and self._recent is not None:
             self._score(self._recent[: self.held - self._first, : self.job.vocab])
 

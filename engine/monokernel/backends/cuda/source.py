@@ -8,11 +8,15 @@ from functools import cache
 from math import ceil
 from types import ModuleType
 
+import torch
+
 from ...paths import KERNELS
+from ...reference.model import rounded
 from ..ngram import proposer, table
 from . import arguments, records
 from .kinds import constant, declare
 from .plan import STREAM_ALIGNMENT, Plan
+from .rope import RopeLayout
 from .shapes import TILE_ROWS
 from .tuning import KERNEL_SETTINGS
 
@@ -45,12 +49,23 @@ def decode_config(plan: Plan) -> str:
     """All that the decode kernel is told of a model and a card."""
     tuning = plan.tuning
     planned = ("tma", "slots", "slot_bytes", "shared_bytes", "mailbox_bytes", "traced", "trace_marks", "step_tokens")
-    sizes = ("input_columns", "whole_columns", "input_values", "attention_bytes", "logit_rows", "vector_values")
+    sizes: tuple[str, ...] = (
+        "input_columns",
+        "whole_columns",
+        "input_values",
+        "attention_bytes",
+        "logit_rows",
+        "vector_values",
+    )
+    sizes += ("output_sets", "draft_log_bytes")
     constants = {
+        **RopeLayout(plan.spec).constants,
         **{name: getattr(tuning, name) for name in KERNEL_SETTINGS},
         **{name: getattr(plan, name) for name in (*planned, *sizes)},
         "true_hidden": plan.spec.hidden,
         "rms_eps": float(plan.spec.rms_eps),
+        "embedding_scale": rounded(plan.spec.embedding_scale, getattr(torch, plan.dtype)),
+        "softcap": float(plan.spec.softcap or 0),
         "prefetch_slots": tuning.prefetch_slots if plan.tma else tuning.portable_prefetch_slots,
         "pace_cycles": tuning.pace_cycles * plan.slot_bytes // tuning.slot_bytes,
         "in_flight": plan.slots_in_flight,
@@ -70,7 +85,7 @@ def repack_program(plan: Plan) -> Program:
 
 
 def moe_prefill_program(plan: Plan) -> Program:
-    kind, threads = plan.routed_kind, arguments.MOE_THREADS
+    kind, threads = plan.routed_ffn, arguments.MOE_THREADS
     tiles = plan.blocks * ceil(max(matrix.max_rows(plan.blocks) for matrix in kind.mlp.values()) / TILE_ROWS)
     groups = ceil(tiles / (threads // 32 * arguments.MOE_TILES))
     source = _render("moe_prefill", _config(plan, _numbers(arguments) | {"moe_groups": groups}), arguments.MoePrefill)
@@ -88,6 +103,7 @@ def _config(plan: Plan, own: Mapping[str, float]) -> str:
         "layers": len(plan.spec.layers),
         "hidden": plan.hidden,
         "vocab": plan.spec.vocab,
+        "state_values": plan.spec.state_values,
         "routed": plan.spec.experts is not None,
         "drafter": plan.drafter is not None,
         "blocks": plan.blocks,

@@ -5,6 +5,7 @@ from statistics import median
 
 from torch import Tensor
 
+from ...reference.cache import context_of
 from ...request import Sampling
 from ..base import Job
 from .decoder import Decoder
@@ -30,7 +31,7 @@ def place_mailboxes(decoder: Decoder, cache: Tensor, vocab: int, places: int) ->
 
     Addresses are hashed to slices of L2, some of which are further away or busier than others.
     """
-    position = cache.shape[-2] - STEPS
+    position = context_of(decoder.plan.spec, cache) - STEPS
     if position < 0:
         return
 

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, replace
 
 from ...gpus import peak_bandwidth
-from ...model.spec import Format, ModelSpec
+from ...model.spec import Attention, Format, ModelSpec
+from ...reference.cache import cache_shape
 from .probe import Gpu
 
 _FAST_MEMORY = 4e12  # Bytes a second. From here, as with quantised weights, a step of many tokens waits on exchanges.
@@ -78,7 +79,9 @@ KERNEL_SETTINGS = (
 
 
 def tuning_for(spec: ModelSpec, gpu: Gpu, drafts: bool) -> Tuning:
-    tuning = replace(_by_size(spec), multi_holds_addresses=spec.attention.head_dim <= 64)
+    tuning = replace(_by_size(spec), multi_holds_addresses=_small_heads(spec))
+    if len(cache_shape(spec, 1)) == 1 or any(rope.long_frequencies for rope in spec.ropes):
+        tuning = replace(tuning, whole_graph_tokens=0)  # That graph has one table, and a cache of one shape.
     if spec.experts:
         # Even a short prompt activates most experts, so its prefill would be too long for one graph.
         tuning = replace(tuning, whole_graph_tokens=0, fed_tokens=16, in_flight_kb=64)
@@ -95,10 +98,14 @@ def tuning_for(spec: ModelSpec, gpu: Gpu, drafts: bool) -> Tuning:
 
 def _for_drafts(tuning: Tuning, spec: ModelSpec, gpu: Gpu) -> Tuning:
     """With a learned drafter, most steps have many tokens."""
-    tuning = replace(tuning, one_pass=True, bundles=spec.attention.head_dim <= 64)
+    tuning = replace(tuning, one_pass=True, bundles=_small_heads(spec))
     if spec.format or spec.experts or (peak_bandwidth(gpu.name) or 0) >= _FAST_MEMORY:
         return tuning
     return replace(tuning, steady_prefetch=True, pace_cycles=1050)
+
+
+def _small_heads(spec: ModelSpec) -> bool:
+    return all(isinstance(kind.mixer, Attention) and kind.mixer.head_dim <= 64 for kind in spec.kinds)
 
 
 def _by_size(spec: ModelSpec) -> Tuning:
@@ -114,7 +121,8 @@ def _by_size(spec: ModelSpec) -> Tuning:
         )
     # A graph can't be cancelled. A larger model's would last too long, and its layers outlast the host's work anyway.
     graphed = 256 if len(spec.layers) * spec.parameters_per_layer < 2e9 else 0
-    level = 2 if spec.attention.qk_norm or spec.layer_format == "fp8" else None
+    plain = all(isinstance(kind.mixer, Attention) and not kind.mixer.qk_norm for kind in spec.kinds)
+    level = 2 if not plain or spec.layer_format == "fp8" else None
     return Tuning(
         register_level=level,
         whole_graph_tokens=graphed,

@@ -20,7 +20,7 @@ from ..base import OPTIONAL_FIELDS, Job, Tokens, Verdict
 from ..constraint import Constraint
 from ..ngram.proposer import NgramProposer
 from ..ngram.table import empty_ngram_table
-from ..prefix_cache import PrefixCache, slots_that_fit
+from ..prefix_cache import PrefixCache, cache_key, slots_that_fit
 from ..sampling import Sampler, logprobs
 from . import packed, widened
 from .drafting import Chains, TreeProposer, packed_drafter
@@ -89,7 +89,7 @@ class EagerBackend:
     def decode(self, job: Job) -> Generator[Tokens, None, None]:
         is_long = self._model.spec.is_long
         long = is_long(len(job.prompt))
-        cache, cached = self._cache.claim(_cache_key(job.prompt, long), job.prefix_cache)
+        cache, cached = self._cache.claim(cache_key(job.prompt, long), job.prefix_cache)
         stops = self._cache.stops(cache)
         sampler, chunk = Sampler(job, self._device), _CHUNK[self._device.type]
         proposer, verifier = self._speculation(job, cache, cached)
@@ -134,7 +134,7 @@ class EagerBackend:
                 of_prompt = []
                 if new[-1] in job.eos:
                     break
-        self._cache.commit(cache, _cache_key(tokens[:done], long))
+        self._cache.commit(cache, cache_key(tokens[:done], long))
         if verifier:
             verifier.finish(tokens)
 
@@ -163,8 +163,3 @@ class EagerBackend:
         ids = torch.tensor(tokens[start:stop], device=self._device)
         model = widened.Widened(self._model) if widened.pays(self._model, len(ids)) else self._model
         return model.forward(ids, cache, start, routed, None, len(tokens))
-
-
-def _cache_key(tokens: Sequence[int], long: bool) -> Sequence[int]:
-    """Under LongRoPE a long text and a short one have no keys in common."""
-    return [~token for token in tokens] if long else tokens

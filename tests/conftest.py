@@ -23,8 +23,9 @@ def pytest_collection_finish():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _no_stored_drafters(tmp_path_factory):
-    """A drafter that the developer has learnt must not be found."""
+def _empty_stores(tmp_path_factory):
+    """A drafter that the developer has learnt must not be found, nor weights that they have quantised."""
+    os.environ["MONOKERNEL_INT4"] = str(tmp_path_factory.mktemp("int4"))
     os.environ["MONOKERNEL_DRAFTERS"] = str(tmp_path_factory.mktemp("drafters"))
 
 

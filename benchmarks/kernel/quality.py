@@ -22,10 +22,11 @@ from monokernel.backends.pytorch.backend import device_name
 from monokernel.options import CPU_MODEL
 from monokernel.quantise.at_load import quantise
 from monokernel.reference.model import Model, cache_shape
-from monokernel.weights.base import MATRICES, Weights
+from monokernel.weights.base import MATRICES
 from monokernel.weights.checkpoint import Checkpoint
 from monokernel.weights.formats.int4 import round_to_nearest
-from monokernel.weights.hub import locate
+from monokernel.weights.hub import Source, locate
+from monokernel.weights.int4_store import find_int4
 
 PLAIN = "int4 by plain rounding"
 
@@ -37,8 +38,9 @@ def passages(tokenizer: Tokenizer, files: int, tokens: int) -> Iterator[list[int
         yield tokenizer.encode("".join(lines[len(lines) // 2 :]), add_special_tokens=False).ids[: tokens + 1]
 
 
-def models(weights: Weights, device: torch.device, context: int) -> Iterator[tuple[str, Model]]:
+def models(source: Source, device: torch.device, context: int) -> Iterator[tuple[str, Model]]:
     """The unquantised one comes first."""
+    weights = Checkpoint(source)
     stored = torch.float16 if weights.spec.dtype == "float16" else torch.bfloat16
 
     def load(format: str | None) -> Model:
@@ -49,6 +51,8 @@ def models(weights: Weights, device: torch.device, context: int) -> Iterator[tup
 
     yield weights.spec.dtype, load(None)
     yield "fp8", load("fp8")
+    if calibrated := find_int4(source, weights):
+        yield "int4, calibrated", Model(calibrated, device, torch.float32, context)
     yield "int4", (model := load("int4"))
     for index in range(len(weights.spec.layers)):  # The FP8 head stays, so that only the layers' rounding differs.
         layer = weights.layer(index, device, torch.float32)
@@ -85,7 +89,7 @@ def main() -> int:
     print(f"{'Weights':24}{'Perplexity':>12}{'Change':>9}{'Top-1 agreement':>17}")
 
     perplexities, agreements, reference = {}, {}, None
-    for name, model in models(Checkpoint(source), device, args.tokens):
+    for name, model in models(source, device, args.tokens):
         perplexities[name], likeliest = score(model, texts)
         reference = reference or (perplexities[name], likeliest)
         agreements[name] = (likeliest == reference[1]).float().mean().item()

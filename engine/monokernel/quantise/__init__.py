@@ -1,1 +1,1 @@
-"""8 and 4 bits, made as a model loads."""
+"""8 and 4 bits, made as a model loads or beforehand."""

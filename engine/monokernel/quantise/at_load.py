@@ -51,7 +51,7 @@ class _AtLoad(PartlyQuantised):
             layer, power = self._calibration(device, dtype).balanced(index)
             matrices = {name: int4.quantise(getattr(layer, name), power[name]) for name in names}
         for matrix in matrices.values():
-            _check(matrix, f"Layer {index}")
+            check_fit(matrix, f"Layer {index}")
         return Layer.without_matrices(layer.vectors()), matrices
 
     def quantised_expert(
@@ -66,13 +66,13 @@ class _AtLoad(PartlyQuantised):
             expert, power = self._calibration(device, dtype).balanced_expert(layer, index)
             matrices = {name: int4.quantise(matrix, power[name]) for name, matrix in expert.items()}
         for matrix in matrices.values():
-            _check(matrix, f"Expert {index} of layer {layer}")
+            check_fit(matrix, f"Expert {index} of layer {layer}")
         return matrices
 
     def quantised_head(self, device: torch.device, dtype: torch.dtype) -> Quantised:
         power = self._calibration(device, dtype).head_power()
         head = fp8.quantise_finely(self._rest.head(device, dtype), power)
-        _check(head, "The LM head")
+        check_fit(head, "The LM head")
         return head
 
     def _calibration(self, device: torch.device, dtype: torch.dtype) -> Calibration:
@@ -81,6 +81,6 @@ class _AtLoad(PartlyQuantised):
         return self._calibrations[device, dtype]
 
 
-def _check(matrix: Quantised, where: str) -> None:
+def check_fit(matrix: Quantised, where: str) -> None:
     if matrix.flaw():
         raise ModelError(f"{where} has a weight that is too large to quantise, or not a number; run it unquantised")

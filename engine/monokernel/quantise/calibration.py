@@ -5,6 +5,7 @@ and shrinking its input where that is made, leaves the layer's function as it wa
 (activation-aware scaling, as in AWQ).
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -73,19 +74,12 @@ class Calibration:
         return layer
 
     def _run(self, index: int, layer: Layer) -> Power:
-        spec, residual = self._weights.spec.layers[index], self._residual
+        spec = self._weights.spec.layers[index]
         if self._device.type == "cpu":  # Most CPUs only emulate 16-bit products.
             layer = layer.widened()
-        alone = self._weights.spec.with_layers([spec])
-        (cache,) = layer_caches(alone, layer.out.new_zeros(cache_shape(alone, _TOKENS)))
-        inputs = {"qkv": rms_norm(residual, layer.attention_norm, spec.rms_eps)}
-        projected = project(spec, layer, residual)
-        if isinstance(spec.mixer, LatentAttention) and spec.mixer.q_rank:
-            inputs["q_up"] = rms_norm(projected[:, : spec.mixer.q_rank], layer.q_norm, spec.mixer.latent_eps)
-        inputs["out"] = mix_positions(spec, layer, projected, self._ropes[index], cache, 0)
         fetch = partial(self._fetch, index, layer.out.dtype)
         mix = partial(mix_experts, spec.experts, layer, fetch=fetch, together=_TOGETHER) if spec.experts else None
-        self._residual = add_mlp(spec, layer, add_attention(spec, layer, residual, inputs["out"]), mix, inputs)
+        self._residual, inputs = run_layer(self._weights.spec, index, layer, self._residual, self._ropes[index], mix)
         if spec.experts:
             x = inputs.get("experts", inputs["gate_up"])
             self._expert_inputs[index] = x[-_EXPERT_TOKENS:].clone(), layer.gate_up_bias
@@ -95,6 +89,26 @@ class Calibration:
         experts = [self._weights.expert(layer, index, self._device, self._dtype) for index in ids]
         gate_up, down = (torch.stack([expert[name] for expert in experts]).to(dtype) for name in ("gate_up", "down"))
         return gate_up, down
+
+
+def run_layer(
+    model: ModelSpec,
+    index: int,
+    layer: Layer,
+    residual: Tensor,
+    rope: Tensor | None,
+    mix: Callable[..., Tensor] | None = None,
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """For one whole text, the residual after a layer, and what each of its matrices read."""
+    spec = model.layers[index]
+    alone = model.with_layers([spec])
+    (cache,) = layer_caches(alone, layer.out.new_zeros(cache_shape(alone, len(residual))))
+    inputs = {"qkv": rms_norm(residual, layer.attention_norm, spec.rms_eps)}
+    projected = project(spec, layer, residual)
+    if isinstance(spec.mixer, LatentAttention) and spec.mixer.q_rank:
+        inputs["q_up"] = rms_norm(projected[:, : spec.mixer.q_rank], layer.q_norm, spec.mixer.latent_eps)
+    inputs["out"] = mix_positions(spec, layer, projected, rope, cache, 0)
+    return add_mlp(spec, layer, add_attention(spec, layer, residual, inputs["out"]), mix, inputs), inputs
 
 
 def balance(spec: LayerSpec, layer: Layer, power: Power) -> tuple[Layer, Power]:
@@ -149,9 +163,12 @@ def _sample(spec: ModelSpec) -> Tensor:
 
 
 def _power(inputs: Tensor) -> Tensor:
+    return relative_power(inputs.float().square().mean(0))
+
+
+def relative_power(squares: Tensor) -> Tensor:
     """Where the sample overflowed, or left every input at zero, all inputs count the same."""
-    power = inputs.float().square().mean(0)
-    power = power / power.mean()
+    power = squares / squares.mean()
     return torch.where(power.isfinite().all(), power + _FLOOR, 1.0)
 
 

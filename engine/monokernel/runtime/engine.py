@@ -27,6 +27,7 @@ from ..text.codec import FILES, Codec
 from ..weights.base import Weights
 from ..weights.drafter_store import DrafterChoice
 from ..weights.hub import Source, locate
+from ..weights.int4_store import find_int4
 from ..weights.quantised_checkpoint import open_checkpoint
 from ..weights.random import RandomWeights
 from .fallback import Fallback, build_baseline, needs_own_class
@@ -137,12 +138,13 @@ class Engine:
         stored = open_checkpoint(source)
         source.mark_whole()
         check_memory(str(model), stored.spec, backend, weights, context)
-        learned, tensors = drafters.load(source, stored), quantise(stored, weights)
+        calibrated = find_int4(source, stored) if weights == "int4" else None
+        learned, tensors = drafters.load(source, stored), calibrated or quantise(stored, weights)
         if needs_own_class(backend, tensors.spec):
             built, note = build_baseline(config, source, context, progress)
         else:
             built, note = select.build(backend, tensors, context, progress, speculate, max_batch, drafter=learned)
-        note = " ".join(filter(None, [note, drafters.note])) or None
+        note = " ".join(filter(None, [note, drafters.note, calibrated.note if calibrated else None])) or None
         stored_format = weights_name(stored.spec, built.dtype)
         return make(built, text, tensors.spec, defaults=defaults, stored_format=stored_format, note=note)
 

@@ -1,8 +1,6 @@
 """An EAGLE-3 drafter as a folder, in SpecForge's layout or that of speculators. We write the first."""
 
 import json
-import zlib
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -19,7 +17,7 @@ from ..model.drafter import DrafterSpec, drafter_config, read_drafter_spec
 from .base import Layer, Weights
 from .drafter import DrafterWeights
 from .hub import Source
-from .safetensors_io import Shape, list_tensors
+from .safetensors_io import Shape, checksum, list_tensors
 
 VERSION = 1
 CONFIG, TENSORS = "config.json", "model.safetensors"
@@ -69,7 +67,7 @@ def read_drafter(source: Source, name: str, target: Weights) -> DrafterWeights:
         for key, stored in list_tensors(source).items()
         if key != "t2d" and not key.startswith("verifier_") and "rotary_emb" not in key
     }
-    if ours and _metadata(source.folder / TENSORS).get("crc32") != _checksum(found):
+    if ours and _metadata(source.folder / TENSORS).get("crc32") != checksum(found):
         raise ModelError(f"{source.folder / TENSORS} is damaged: its checksum is wrong")
 
     def take(key: str, shape: Shape) -> Tensor:
@@ -122,7 +120,7 @@ def write_drafter(
                 tensors[key] = part.to("cpu", torch.bfloat16, copy=True)
             elif key != _HEAD:
                 tensors |= {key + suffix: each.cpu() for suffix, each in _in_8_bits(part.float()).items()}
-    ours = {"crc32": _checksum(tensors), "training": vars(training)}
+    ours = {"crc32": checksum(tensors), "training": vars(training)}
     tensors["t2d"] = torch.zeros(target.spec.vocab, dtype=torch.bool).index_fill_(0, drafter.target_ids.cpu(), True)
     config = drafter_config(drafter.spec, target.spec) | {_OURS: {"version": VERSION, **vars(origin)}}
     with replacing(folder / CONFIG) as config_draft, replacing(folder / TENSORS) as draft:
@@ -178,13 +176,6 @@ def _in_8_bits(matrix: Tensor) -> dict[str, Tensor]:
     columns = matrix.square().mean(0).sqrt().clamp_min(1e-20)
     rows = (matrix / columns).abs().amax(1, keepdim=True).clamp_min(1e-20) / 127
     return {"": (matrix / columns / rows).round().to(torch.int8), "_rows": rows, "_columns": columns}
-
-
-def _checksum(tensors: Mapping[str, Tensor]) -> int:
-    checksum = 0
-    for key in sorted(tensors):
-        checksum = zlib.crc32(tensors[key].contiguous().view(torch.uint8).numpy().data, checksum)
-    return checksum
 
 
 def _metadata(path: Path) -> dict[str, Any]:

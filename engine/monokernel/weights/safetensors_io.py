@@ -6,7 +6,8 @@ import mmap
 import os
 import re
 import reprlib
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from math import prod
 from pathlib import Path, PurePath
@@ -58,6 +59,10 @@ class Stored:
         size = self.size // self.shape[0]
         return replace(self, shape=self.shape[1:], start=self.start + index * size, size=size)
 
+    def raw(self) -> Tensor:
+        """Its bytes, as `read` gives a tensor."""
+        return replace(self, dtype="U8", shape=(self.size,)).read()
+
     def read(self, device: torch.device | None = None) -> Tensor:
         """A view of this part of the file, which stays mapped only as long as the view lives."""
         if self.dtype not in _DTYPES or not prod(self.shape):
@@ -92,18 +97,29 @@ class Widened(Stored):
 def list_tensors(source: Source) -> dict[str, Stored]:
     if (own := source.tensors()) is not None:
         return own
-    tensors = {}
-    for path in _weight_files(source):
-        header, data = _header(path)
-        header.pop("__metadata__", None)
-        for key, entry in header.items():
-            if not isinstance(entry, dict) or not isinstance(entry["dtype"], str) or len(entry["shape"]) > MOST_AXES:
-                raise ModelError(f"{path}: its header's entry for {reprlib.repr(key)} is damaged; {fetch_again(path)}")
-            # A decoder saved without its head has no "model." in its names.
-            name = f"model.{key}" if key.startswith(("embed_tokens.", "layers.", "norm.")) else key
-            start, end = entry["data_offsets"]
-            tensors[name] = Stored(path, key, tuple(entry["shape"]), entry["dtype"], data + start, end - start)
-    return _unwrapped(tensors)
+    tensors = {key: stored for path in _weight_files(source) for key, stored in list_file(path).items()}
+    bare = ("embed_tokens.", "layers.", "norm.")  # A decoder saved without its head has no "model." in its names.
+    return _unwrapped({f"model.{key}" if key.startswith(bare) else key: stored for key, stored in tensors.items()})
+
+
+def list_file(path: Path) -> dict[str, Stored]:
+    tensors, (header, data) = {}, _header(path)
+    header.pop("__metadata__", None)
+    for key, entry in header.items():
+        if not isinstance(entry, dict) or not isinstance(entry["dtype"], str) or len(entry["shape"]) > MOST_AXES:
+            raise ModelError(f"{path}: its header's entry for {reprlib.repr(key)} is damaged; {fetch_again(path)}")
+        start, end = entry["data_offsets"]
+        tensors[key] = Stored(path, key, tuple(entry["shape"]), entry["dtype"], data + start, end - start)
+    return tensors
+
+
+def checksum(tensors: Mapping[str, Tensor | Stored]) -> int:
+    """The CRC-32 of their bytes, in the order of their names."""
+    total = 0
+    for name in sorted(tensors):
+        held = each.raw() if isinstance(each := tensors[name], Stored) else each
+        total = zlib.crc32(held.contiguous().view(torch.uint8).numpy().data, total)
+    return total
 
 
 def _unwrapped(tensors: dict[str, Stored]) -> dict[str, Stored]:

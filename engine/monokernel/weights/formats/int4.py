@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .matrix import Quantised, grouped, slabs, stack
 
-_TOP = 15
+TOP = 15
 _SPANS = (1.0, 0.96, 0.92, 0.88, 0.84, 0.8)  # Shares of a group's range that its 16 levels may cover.
 
 
@@ -29,17 +29,17 @@ def _search(matrix: Tensor, importance: Tensor, spans: Sequence[float]) -> Quant
     values = grouped(matrix.float())
     low, high = values.amin(-1, keepdim=True).clamp_(max=0), values.amax(-1, keepdim=True).clamp_(min=0)
     # [span, row, group, 1]. Each scale is judged as it will be stored.
-    scales = torch.stack([(high - low) * (span / _TOP) for span in spans])
+    scales = torch.stack([(high - low) * (span / TOP) for span in spans])
     scales = scales.clamp_(min=torch.finfo(matrix.dtype).tiny).to(matrix.dtype).float()
-    zeros = (_TOP / 2 - (high + low) / (2 * scales)).round_().clamp_(0, _TOP)
+    zeros = (TOP / 2 - (high + low) / (2 * scales)).round_().clamp_(0, TOP)
 
     errors = []
     for scale, zero in zip(scales, zeros, strict=True):
         exact = torch.addcdiv(zero, values, scale)
-        missed = exact.round().clamp_(0, _TOP).sub_(exact)
+        missed = exact.round().clamp_(0, TOP).sub_(exact)
         errors.append(missed.mul_(missed).mul_(importance).sum(-1, keepdim=True) * scale.square())
     best = torch.stack(errors, -1).argmin(-1)[None]
     scale, zero = scales.gather(0, best)[0], zeros.gather(0, best)[0]
 
-    codes = torch.addcdiv(zero, values, scale).round_().clamp_(0, _TOP).flatten(1)[:, : matrix.shape[1]]
+    codes = torch.addcdiv(zero, values, scale).round_().clamp_(0, TOP).flatten(1)[:, : matrix.shape[1]]
     return Quantised("int4", codes.to(torch.uint8), scale[..., 0].to(matrix.dtype), zero[..., 0].to(torch.uint8))

@@ -1,7 +1,5 @@
 """The values in one tensor of a GGUF file."""
 
-from dataclasses import replace
-
 import gguf
 import torch
 from torch import Tensor
@@ -44,4 +42,4 @@ def mxfp4(stored: Stored, device: torch.device) -> Quantised:
 def _blocks(stored: Stored) -> Tensor:
     """uint8 [rows, blocks, bytes]."""
     columns, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[stored.dtype]]
-    return replace(stored, dtype="U8", shape=(stored.size,)).read().view(-1, stored.shape[-1] // columns, size)
+    return stored.raw().view(-1, stored.shape[-1] // columns, size)

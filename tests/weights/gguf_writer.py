@@ -3,11 +3,13 @@
 import json
 import re
 
-import gguf
 import numpy as np
-from gguf import GGMLQuantizationType, TokenType
+import pytest
 
 from tests.weights.gguf_conversion import ARCHITECTURES, convert_settings, convert_tensors
+
+gguf = pytest.importorskip("gguf")
+TokenType = gguf.TokenType
 
 
 def write_gguf(folder, path, kind="BF16", *, pre="gpt-2", metadata=None, edit=None, split=0):
@@ -31,7 +33,7 @@ def write_gguf(folder, path, kind="BF16", *, pre="gpt-2", metadata=None, edit=No
         edit(tensors)
     for name, array in tensors.items():
         matrix = array.ndim > 1 and name.endswith("weight") and not re.search("gate_inp|conv1d", name)
-        chosen = GGMLQuantizationType[(kind(name) if callable(kind) else kind) if matrix else "F32"]
+        chosen = gguf.GGMLQuantizationType[(kind(name) if callable(kind) else kind) if matrix else "F32"]
         writer.add_tensor(name, quantise(array, chosen), raw_dtype=chosen)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

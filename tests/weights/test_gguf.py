@@ -6,7 +6,6 @@ import subprocess
 import sys
 from dataclasses import astuple, is_dataclass, replace
 
-import gguf
 import numpy as np
 import pytest
 import torch
@@ -24,7 +23,7 @@ from tests.kernel.rig import TOLERANCE, Rig, random_tokens
 from tests.support.checkpoints import all_tensors, load_weights, save_checkpoint
 from tests.support.families import CASES
 from tests.weights.gguf_conversion import ARCHITECTURES
-from tests.weights.gguf_writer import write_gguf
+from tests.weights.gguf_writer import gguf, write_gguf
 from tests.weights.test_hub import NAME, go_offline, hub  # noqa: F401
 
 CPU = torch.device("cpu")

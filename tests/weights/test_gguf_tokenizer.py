@@ -3,20 +3,20 @@
 from pathlib import Path
 
 import pytest
-from gguf import TokenType
 from tokenizers import Tokenizer
 
 from monokernel import Engine, Request
 from monokernel.model.config import Config
 from monokernel.weights.gguf.header import Header
-from monokernel.weights.gguf.tokenizer import Vocabulary
 from tests.support.tokenizer import EOS, IDS, SIZE, byte_alphabet
-from tests.weights.gguf_writer import vocabulary, write_gguf
+from tests.weights.gguf_writer import TokenType, vocabulary, write_gguf
 
 TEXT = "I'M HTTPServer's 12345+=x;\n//  é"
 
 
 def tokenizer_of(**values):
+    from monokernel.weights.gguf.tokenizer import Vocabulary
+
     metadata = {key if "." in key else f"tokenizer.ggml.{key}": value for key, value in values.items()}
     return Vocabulary(Header(Path("model.gguf"), Config(metadata), {})).tokenizer()
 

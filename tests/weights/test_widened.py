@@ -9,6 +9,7 @@ from monokernel import Engine, ModelError, Request
 from monokernel.model.config import Config
 from monokernel.model.families import read_spec
 from tests.support.checkpoints import all_tensors, load_weights, save_checkpoint
+from tests.support.families import save_case, spec_of
 from tests.weights.writers import AWQ, BLOCKS, GPTQ, W4, WIDENED, WRITERS, compressed, publish
 
 
@@ -66,6 +67,26 @@ def test_the_config_alone_tells_the_memory_that_it_will_take(base, settings):
     spec = read_spec(Config({**plain.values, "quantization_config": settings}))
     assert spec.widened_from
     assert spec.weight_bytes == read_spec(plain).weight_bytes
+
+
+@pytest.mark.parametrize("case", ["qwen3_5", "qwen3_next"])
+def test_a_delta_nets_plain_gates_do_not_widen_an_fp8_model(tmp_path, case):
+    base, modules = save_case(tmp_path / "base", case), r"layers.*_proj(_qkvz?|_z)?\.weight"
+    folder, plain = publish(base, tmp_path, WRITERS["fp8 blocks"], modules)
+    found, expected = (all_tensors(load_weights(each))[1][0]["qkv"] for each in (folder, plain))
+    assert_close(found[:-12], expected[:-12], rtol=0, atol=0)
+    assert (found[-12:] - expected[-12:]).norm() < 0.03 * expected[-12:].norm()
+    with Engine.load(folder, backend="pytorch", context=64) as engine:
+        assert engine.info.weights == "fp8"
+        assert "gates" in engine.info.note
+
+
+@pytest.mark.parametrize(
+    ("left_out", "widened"), [("linear_attn", True), ("shared_expert", True), ("in_proj_a", False), ("mlp.gate", False)]
+)
+def test_a_hybrids_config_tells_whether_it_is_widened(left_out, widened):
+    spec = spec_of("qwen3_5_moe", quantization_config=BLOCKS | {"modules_to_not_convert": [left_out]})
+    assert bool(spec.widened_from) == widened
 
 
 def test_it_answers_as_its_plain_twin_and_says_what_it_is(base, tmp_path):

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from ..errors import ModelError
 from .config import MOST_INTEGER, Config
+from .mixers import Attention, DeltaNet
 from .module_patterns import first_match
 from .spec import GROUP, MX_GROUP, Format, ModelSpec
 
@@ -94,13 +95,17 @@ def _exempted(settings: Config, spec: ModelSpec) -> str | None:
 
 
 def _quantised_modules(spec: ModelSpec) -> Iterator[str]:
-    """Expert 0 stands for all of a layer's."""
+    """Expert 0 stands for all of a layer's, and the output projection for a mixer that is not plain attention."""
     names = spec.names
     for index, layer in enumerate(spec.layers):
+        modules: list[str] = []
+        owners = [f"{names.experts}.0"] if layer.experts else []
         if spec.layer_format:
-            yield from (names.in_layer(index, module) for module in (*names.qkv, names.out))
-        owner = f"{names.experts}.0" if layer.experts else names.mlp
-        yield from (names.in_layer(index, f"{owner}.{module}") for module in (*names.gate_up, names.down))
+            modules += names.qkv if isinstance(layer.mixer, Attention) else ()
+            modules.append("linear_attn.out_proj" if isinstance(layer.mixer, DeltaNet) else names.out)
+            owners += [names.shared if layer.experts else names.mlp] if layer.dense else []
+        modules += [f"{owner}.{module}" for owner in owners for module in (*names.gate_up, names.down)]
+        yield from (names.in_layer(index, module) for module in modules)
 
 
 def _fp8(settings: Config) -> Scheme:

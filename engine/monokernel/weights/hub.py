@@ -79,7 +79,7 @@ def locate(model: str | Path, progress: Progress | None = None, revision: str | 
         raise RequestError(f"revision is {revision!r}; give a branch, a tag or a commit", "revision")
     name, tag = str(model), None
     try:
-        if not Path(name).expanduser().exists() and (tagged := re.fullmatch(r"(..+):([^:]+)", name)):
+        if not Path(name).expanduser().exists() and (tagged := re.fullmatch(r"(..+):([^:/][^:]*)", name)):
             name, tag = tagged.groups()
         path = Path(name).expanduser()
         is_folder, is_file = path.is_dir(), path.exists() and not path.is_dir()

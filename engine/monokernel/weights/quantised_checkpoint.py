@@ -19,6 +19,8 @@ from .names import Names, Projection, Projections
 from .quantised_parts import QuantisedParts
 from .safetensors_io import FLOATS, Stored, Widened, list_tensors
 
+_GATES_NOTE = "The delta nets' gates, which this checkpoint has in 16 bits, are rounded to FP8 like the rest."
+
 
 def open_checkpoint(source: Source) -> Weights:
     if (own := source.weights()) is not None:
@@ -39,7 +41,9 @@ def open_tensors(source: Source, spec: ModelSpec, scheme: Scheme | None, tensors
     # A config need not say what was left out, so the tensors have the last word.
     projections = [projection for projection, _ in names.projections()]
     coded = [each for each in projections + _head_and_routers(spec, names) if not parts.is_plain(each)]
-    if spec.format and coded == projections:
+    if spec.format and coded == [each for each in projections if not parts.is_plain_gate(each)]:
+        if coded != projections and _GATES_NOTE not in source.notes:
+            source.notes.append(_GATES_NOTE)
         return QuantisedCheckpoint(source, spec, parts, names)
     plain = replace(spec.with_experts(format=None), layer_format=None, widened_from=scheme.name)
     return _widened(source, plain, parts, coded or projections)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..errors import ModelError
 from ..model.quant_config import Scheme
-from .formats import layouts
+from .formats import fp8, layouts
 from .formats.matrix import Quantised
 from .names import Projection
 from .safetensors_io import FLOATS, Stored
@@ -17,12 +17,14 @@ from .safetensors_io import FLOATS, Stored
 # Activations and the KV cache stay in 16 bits here, so the scales for quantising them have no use.
 _ACTIVATION_SCALES = (".input_scale", ".input_global_scale", ".input_scale_ub", "activation_scale", ".output_scale")
 _UNNEEDED = (*_ACTIVATION_SCALES, ".input_zero_point", ".q_scale", ".k_scale", ".v_scale", ".kv_scale", ".weight_shape")
+_GATES = (".in_proj_a", ".in_proj_b", ".in_proj_ba")
 
 
 class QuantisedParts:
     def __init__(self, scheme: Scheme, tensors: dict[str, Stored], folder: Path) -> None:
         self._scheme, self._folder = scheme, folder
         self._taken: dict[str, Stored] = {}
+        self._gates: dict[str, Stored] = {}
         # For all its name, weight_scale_inv multiplies the codes, as weight_scale does.
         named = {name.removesuffix("_inv"): stored for name, stored in tensors.items()}
         self.rest = {name: stored for name, stored in named.items() if not name.endswith(_UNNEEDED)}
@@ -30,9 +32,17 @@ class QuantisedParts:
     def is_plain(self, projection: Projection) -> bool:
         return self._plain(projection) is not None and projection.name("weight_scale") not in self.rest
 
+    def is_plain_gate(self, projection: Projection) -> bool:
+        """A delta net's gates have too few rows for FP8's blocks. Rounding them spares widening the whole model."""
+        return self._scheme.format == "fp8" and projection.module.endswith(_GATES) and self.is_plain(projection)
+
     def take(self, projection: Projection) -> Stored:
-        """Checks its parts, and moves them out of `rest`. Returns its codes."""
-        if plain := self._plain(projection):
+        """Checks its parts, and moves them out of `rest`. Returns its codes, or a plain gate's weights."""
+        plain = self._plain(projection)
+        if plain and self.is_plain_gate(projection) and plain.shape == (projection.rows, projection.columns):
+            self._gates[projection.module] = self.rest.pop(projection.name("weight"))
+            return plain
+        if plain:
             raise ModelError(
                 f"{plain.file}: {plain.key} is unquantised, but config.json says {self._scheme.name}; "
                 "use the config that came with these weights"
@@ -57,8 +67,11 @@ class QuantisedParts:
         return self._taken[projection.name(next(iter(parts)))]
 
     def matrix(self, projection: Projection, device: torch.device, dtype: torch.dtype) -> Quantised:
-        read = self._reader(projection, device)
-        found = layouts.unpack(self._scheme, read, projection.rows, projection.columns, dtype)
+        if gate := self._gates.get(projection.module):
+            found = fp8.quantise_finely(gate.read().to(device, dtype), torch.ones(projection.columns, device=device))
+        else:
+            read = self._reader(projection, device)
+            found = layouts.unpack(self._scheme, read, projection.rows, projection.columns, dtype)
         if flaw := found.flaw():
             raise self._damaged(projection, flaw)
         return found

@@ -87,6 +87,7 @@ def comparison_as_text(found: Comparison) -> str:
 
 def subject(setup: Setup) -> str:
     format = f"quantised to {setup.weights}" if setup.quantised else f"{setup.weights}, not quantised"
+    format = setup.weights if " from " in setup.weights else format  # They were widened.
     return f"{setup.model}, {'real' if setup.real_weights else 'random'} weights, {format}"
 
 

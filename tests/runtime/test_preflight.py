@@ -94,7 +94,7 @@ def test_a_quantised_checkpoint_is_offered_no_other_format(gpu):
     assert "no --weights" in gpu(24, replace(quantised_spec(CODER, "fp8"), head_format=None))
 
 
-@pytest.mark.parametrize(("spec", "backend"), [(QWEN, "pytorch"), (QWEN.with_attention(head_dim=256), "auto")])
+@pytest.mark.parametrize(("spec", "backend"), [(QWEN, "pytorch"), (QWEN.with_attention(head_dim=288), "auto")])
 def test_quantising_saves_nothing_where_the_kernel_does_not_run(gpu, spec, backend):
     assert gpu(12, QWEN, weights="int4") is None
     assert re.search("in bfloat16 .* no --weights .* Only the monokernel", gpu(12, spec, backend, "int4"))

@@ -15,6 +15,8 @@ from monokernel.weights.hub import Source
 from monokernel.weights.mtp import read_mtp
 from tests.support.checkpoints import load_weights
 from tests.support.families import save_case
+from tests.support.scripted import ScriptedBackend
+from tests.support.specs import make_spec
 from tests.weights.writers import WRITERS, publish
 
 CPU = torch.device("cpu")
@@ -73,12 +75,16 @@ def test_a_quantised_one_drafts_as_its_plain_twin(tmp_path):
     torch.testing.assert_close(found, expected, atol=0, rtol=0)
 
 
-def test_the_cpu_takes_it_unasked_and_its_text_is_the_same(tmp_path, monkeypatch):
+@pytest.fixture
+def one_pass_cpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    if not packed.suits(make_spec(), CPU):
+        pytest.skip("needs FBGEMM")
+
+
+def test_the_cpu_takes_it_unasked_and_its_text_is_the_same(tmp_path, monkeypatch, one_pass_cpu):
     monkeypatch.setattr("monokernel.backends.pytorch.drafting._WORTHWHILE", 0)
     folder, request = save_with_mtp(tmp_path, "qwen3_5", QWEN), Request(IDS.tolist(), max_tokens=12, ignore_eos=True)
-    if not packed.suits(load_weights(folder).spec, CPU):
-        pytest.skip("needs FBGEMM")
     rows, step = [], packed.PackedModel.step
     monkeypatch.setattr(packed.PackedModel, "step", lambda self, *args: rows.append(len(args[0])) or step(self, *args))
     with Engine.load(folder) as engine, Engine.load(folder, speculate=False) as plain:
@@ -90,9 +96,20 @@ def test_the_cpu_takes_it_unasked_and_its_text_is_the_same(tmp_path, monkeypatch
     assert said == ["Not learning: the model's MTP layer is its drafter."]
 
 
-def test_a_model_whose_layer_is_incomplete_runs_without_it_and_says_so(tmp_path):
+def test_a_model_whose_layer_is_incomplete_runs_without_it_and_says_so(tmp_path, one_pass_cpu):
     folder = save_with_mtp(tmp_path, "qwen3_5", QWEN, lambda tensors: tensors.pop("mtp.norm.weight"))
     with Engine.load(folder, backend="pytorch") as engine:
         assert engine.info.drafter is None
         assert "MTP layer can't be used" in engine.info.note
         assert "mtp.norm.weight" in engine.info.note
+
+
+@pytest.mark.parametrize(
+    ("case", "names", "backend"), [("qwen3_5", QWEN, "monokernel"), ("glm4_moe_lite", GLM, "pytorch")]
+)
+def test_a_backend_that_cannot_draft_with_it_does_not_read_it(tmp_path, monkeypatch, case, names, backend):
+    monkeypatch.setattr("monokernel.weights.drafter_store.read_mtp", lambda *_: pytest.fail("it was read"))
+    monkeypatch.setattr("monokernel.backends.select.check_available", lambda name: None)
+    monkeypatch.setattr("monokernel.backends.select.build", lambda *_, drafter: (ScriptedBackend(), None))
+    with Engine.load(save_with_mtp(tmp_path, case, names), backend=backend) as engine:
+        assert "MTP layer is not loaded" in engine.info.note

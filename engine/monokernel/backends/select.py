@@ -13,6 +13,7 @@ from ..weights.base import Weights
 from ..weights.drafter import DrafterWeights
 from .base import Backend, ForeignSpec
 from .failures import explain
+from .pytorch import packed
 
 
 def default_model() -> str:
@@ -42,6 +43,11 @@ def check_sharing(speculate: bool, max_batch: int | None) -> None:
         raise RequestError(f"speculate is {speculate!r}; use true or false", "speculate")
     if max_batch is not None and (type(max_batch) is not int or not 1 <= max_batch <= MOST_BATCH):
         raise RequestError(f"max_batch is {max_batch!r}; use a whole number from 1 to {MOST_BATCH}", "max_batch")
+
+
+def drafts_with_mtp(name: str, spec: ModelSpec) -> bool:
+    """Only the pytorch backend's one-pass verifier does."""
+    return name in ("auto", "pytorch") and not torch.cuda.is_available() and packed.suits(spec, torch.device("cpu"))
 
 
 def build(

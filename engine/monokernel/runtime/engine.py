@@ -139,7 +139,8 @@ class Engine:
         source.mark_whole()
         check_memory(str(model), stored.spec, backend, weights, context)
         calibrated = find_int4(source, stored) if weights == "int4" else None
-        learned, tensors = drafters.load(source, stored), calibrated or quantise(stored, weights)
+        tensors = calibrated or quantise(stored, weights)
+        learned = drafters.load(source, stored, select.drafts_with_mtp(backend, tensors.spec))
         if needs_own_class(backend, tensors.spec):
             built, note = build_baseline(config, source, context, progress)
         else:

@@ -13,7 +13,7 @@ from .base import Weights
 from .drafter import DrafterWeights
 from .drafter_files import CONFIG, read_drafter, read_origin
 from .hub import Source, locate
-from .mtp import read_mtp
+from .mtp import has_mtp, read_mtp
 from .safetensors_io import list_tensors
 
 NONE = "none"
@@ -63,8 +63,11 @@ class DrafterChoice:
             self._source = locate(choice, progress)
             read_drafter_spec(Config.read(self._source.folder / CONFIG), target)
 
-    def load(self, model: Source, stored: Weights) -> DrafterWeights | None:
-        """`stored` is the model before any quantising at load: all its formats share one drafter."""
+    def load(self, model: Source, stored: Weights, mtp: bool = False) -> DrafterWeights | None:
+        """`stored` is the model before any quantising at load: all its formats share one drafter.
+
+        `mtp` is whether the backend can draft with the model's own MTP layer.
+        """
         if self._source:
             drafter = load_drafter(self._source, self._name, stored, model_identity(model))
             self._source.mark_whole()
@@ -72,17 +75,23 @@ class DrafterChoice:
         if not self._automatic:
             return None
         if not (folder := stored_drafter(identity := model_identity(model))):
-            try:
-                return read_mtp(model, stored)
-            except ModelError as error:  # The model runs as well without it.
-                self.note = f"The model's MTP layer can't be used as its drafter: {error}."
-                return None
+            return self._own_layer(model, stored, mtp) if has_mtp(model, stored.spec) else None
         try:
             name = "the built-in drafter" if folder.parent == SHIPPED else str(folder)
             return load_drafter(Source(folder), name, stored, identity)
         except ModelError as error:
             fix = f"`monokernel learn --fresh` replaces it, and --drafter {NONE} runs without it"
             raise ModelError(f"This model's drafter can't be used: {error}. {fix}") from None
+
+    def _own_layer(self, model: Source, stored: Weights, usable: bool) -> DrafterWeights | None:
+        if not usable:
+            self.note = "The model's MTP layer is not loaded: only a small dense model on a CPU drafts with one."
+            return None
+        try:
+            return read_mtp(model, stored)
+        except ModelError as error:  # The model runs as well without it.
+            self.note = f"The model's MTP layer can't be used as its drafter: {error}."
+            return None
 
 
 def load_drafter(source: Source, name: str, target: Weights, identity: str) -> DrafterWeights:

@@ -10,6 +10,7 @@ from ..model.config import Config
 from ..model.drafter import mtp_spec
 from ..model.families import read_spec
 from ..model.quant_config import read_scheme
+from ..model.spec import ModelSpec
 from .base import Weights
 from .drafter import DrafterWeights
 from .hub import Source
@@ -20,11 +21,18 @@ MTP = "the model's MTP layer"  # As a drafter's name.
 _LAST_TOKENS = 1024  # The head keeps the first ids, which BPE gives to common tokens, and these, for the special ones.
 
 
-def read_mtp(source: Source, target: Weights) -> DrafterWeights | None:
-    """None if the family has no such layer, or the checkpoint was saved without it."""
-    names, spec = target.spec.names, mtp_spec(target.spec)
-    if not (spec and (own := names.mtp)) or f"{own.fc}.weight" not in (tensors := list_tensors(source)):
-        return None
+def has_mtp(source: Source, target: ModelSpec) -> bool:
+    """A checkpoint may have been saved without its family's."""
+    own = target.names.mtp
+    return bool(own and mtp_spec(target) and f"{own.fc}.weight" in list_tensors(source))
+
+
+def read_mtp(source: Source, target: Weights) -> DrafterWeights:
+    """Of a model that `has_mtp`."""
+    names, spec, tensors = target.spec.names, mtp_spec(target.spec), list_tensors(source)
+    own = names.mtp
+    assert own
+    assert spec
     host, dtype = torch.device("cpu"), torch.float16 if target.spec.dtype == "float16" else torch.bfloat16
 
     def take(module: str, *shape: int) -> Tensor:

@@ -11,7 +11,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from monokernel import Engine, ModelError, Request, RequestError
+from monokernel import BackendError, Engine, ModelError, Request, RequestError
 from monokernel.cli import main
 from monokernel.learn.subject import open_subject
 from monokernel.weights.formats import ggml
@@ -87,6 +87,13 @@ def test_a_file_gives_the_spec_and_the_weights_of_its_checkpoint(tmp_path, case)
     assert numbers(replace(found.spec, names=expected.spec.names)) == pytest.approx(numbers(expected.spec))
     # A delta net's decay is stored as an exponential, which is not undone exactly.
     assert_close(all_tensors(found), all_tensors(expected), rtol=1e-6 * ("qwen3_" in case), atol=0)
+
+
+def test_transformers_own_class_is_never_handed_one(tmp_path):
+    family, settings = FAMILIES["gemma3"]
+    path = write_gguf(save_checkpoint(tmp_path / "model", family, **settings), tmp_path / "model.gguf")
+    with pytest.raises(BackendError, match="only from unquantised safetensors"):
+        Engine.load(path, backend="transformers")
 
 
 def numbers(part):

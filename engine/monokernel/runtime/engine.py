@@ -141,7 +141,7 @@ class Engine:
         calibrated = find_int4(source, stored) if weights == "int4" else None
         tensors = calibrated or quantise(stored, weights)
         learned = drafters.load(source, stored, select.drafts_with_mtp(backend, tensors.spec))
-        if needs_own_class(backend, tensors.spec):
+        if needs_own_class(backend, source, tensors.spec):
             built, note = build_baseline(config, source, context, progress)
         else:
             built, note = select.build(backend, tensors, context, progress, speculate, max_batch, drafter=learned)

@@ -56,10 +56,11 @@ class Fallback:
         return backend, f"{why} {note}" if note else why
 
 
-def needs_own_class(backend: str, spec: ModelSpec) -> bool:
-    """As a baseline, transformers is given our tensors where it can be, since only those may be quantised."""
-    plain = not (spec.format or spec.widened_from)
-    return backend == "transformers" and plain and bool(features(spec)) and find_spec("transformers") is not None
+def needs_own_class(backend: str, source: Source, spec: ModelSpec) -> bool:
+    """As a baseline, transformers is given our tensors where it can be, since only those may be quantised or GGUF's."""
+    if backend != "transformers" or not features(spec) or find_spec("transformers") is None:
+        return False
+    return not (spec.format or spec.widened_from) and source.tensors() is None
 
 
 def build_baseline(

@@ -92,6 +92,16 @@ def test_mxfp4_experts_race_in_every_format_and_without_the_compiled_lane(monkey
     assert entrants.absent == ["PyTorch compiled does not run mixtures of experts"]
 
 
+@pytest.mark.parametrize(("stored", "races"), [(None, True), ("fp8", False), ("bfloat16 from Q4_K_M", False)])
+def test_transformers_races_a_newer_family_only_if_it_is_stored_unquantised(monkeypatch, stored, races):
+    monkeypatch.setattr("monokernel.bench.race.entrants.find_spec", lambda name: True)
+    spec = replace(quantised_spec(SPEC, "fp8"), softcap=30.0)
+    with Engine(ScriptedBackend(), toy_codec(), spec, stored_format=stored) as served:
+        entrants = Entrants(served, None)
+    assert ("transformers" in [lane.name for lane in entrants.lanes]) == races
+    assert ("transformers runs this model only unquantised" in entrants.absent) != races
+
+
 def test_a_quantised_engine_is_its_own_stacked_lane(race):
     result, _, _ = race(engine("monokernel", "int4", speculate=True))
     assert [run.name for run in result.lanes if run.speculation] == ["monokernel int4 + speculation"]

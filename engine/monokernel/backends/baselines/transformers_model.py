@@ -15,7 +15,9 @@ from ...weights.base import Layer, Weights
 def build_model(weights: Weights, device: torch.device, dtype: torch.dtype, progress: Progress | None) -> Any:
     spec = weights.spec
     if missing := features(spec):
-        raise BackendError(f"The transformers backend can't be given this model's {', '.join(missing)}")
+        raise BackendError(
+            f"The transformers backend runs a model with {missing[0]} only from unquantised safetensors files"
+        )
     with torch.device("meta"):
         model = _empty_model(spec)
     body = model.model

@@ -69,6 +69,8 @@ def _obstacles(info: Info, spec: ModelSpec | None) -> dict[str, str | None]:
         obstacles["compiled"] = "does not run this model"
     elif spec.experts:
         obstacles["compiled"] = "does not run mixtures of experts"
+    if spec and features(spec) and info.stored_weights != info.dtype:
+        obstacles["transformers"] = "runs this model only unquantised"
     obstacles.pop(info.backend, None)
     return obstacles
 

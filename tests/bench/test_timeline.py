@@ -6,6 +6,7 @@ import pytest
 from monokernel import BackendError
 from monokernel.backends.cuda.profile import Profile, stages_of
 from monokernel.bench.timeline import figure, save, states_at, states_of, trace
+from monokernel.model.spec import Mlp
 from tests.support.scripted import scripted_engine
 from tests.support.specs import make_spec, routed_spec
 
@@ -33,6 +34,15 @@ def test_a_whole_gpu_s_figure_is_small_and_valid(routed):
     assert len(json.dumps(plot)) < 400_000
     assert plot["data"][1]["x0"] == pytest.approx(15 * (60 if routed else 50), abs=1)
     pytest.importorskip("plotly.graph_objects").Figure(plot)  # Raises on an unknown property.
+
+
+def test_the_middle_layer_is_found_after_a_dense_one():
+    spec = routed_spec(4, 2, 32, windows=(0,) * 4)
+    stages = stages_of(spec.with_ffns([Mlp(64), *[spec.experts] * 3]))
+    start = 10.0 * np.arange(len(stages))[None]
+    plot = figure(Profile(stages, start, *(np.full_like(start, time) for time in (10, 2, 3))))
+    assert (plot["data"][1]["x0"], 500 * plot["data"][1]["dx"]) == pytest.approx((110, 60), abs=1)
+    assert plot["layout"]["xaxis2"]["title"]["text"].startswith("Layer 2.")
 
 
 def test_the_page_is_self_contained_and_its_title_is_text(tmp_path):

@@ -41,9 +41,9 @@ def figure(profile: Profile) -> dict[str, Any]:
     Both are heat maps, since a bar for each of some 20,000 spans would bring a browser to a halt.
     """
     end = profile.start + profile.duration
-    each = len(set(profile.stages)) - len(FINAL_STAGES)
-    layer = (len(profile.stages) - len(FINAL_STAGES)) // each // 2
-    first, last = layer * each, (layer + 1) * each - 1
+    starts = [index for index, name in enumerate(profile.stages) if name in (LAYER_STAGES[0], FINAL_STAGES[0])]
+    layer = (len(starts) - 1) // 2
+    first, last = starts[layer], starts[layer + 1] - 1
     whole = _panel(profile, 0, float(end.max()), columns=1400)
     detail = _panel(profile, float(profile.start[:, first].min()), float(end[:, last].max()), columns=500)
     states = states_of(profile)

@@ -59,12 +59,8 @@ class PrefixCache:
         Earlier conversations are forgotten, since the new cache has nothing of them.
         """
         for slot in self._slots:
-            slot.tokens, slot.prompt_length, slot.snapshots, slot.attached = (
-                (),
-                0,
-                {},
-                None,
-            )  # Frees an earlier one first.
+            slot.tokens, slot.prompt_length, slot.snapshots = (), 0, {}
+            slot.attached = None  # Frees an earlier one first.
             slot.attached = _zeros(shape, slot.tensor.device, slot.tensor.dtype)
 
     def attached(self, tensor: Tensor) -> Tensor | None:
@@ -134,14 +130,14 @@ class PrefixCache:
         """A claimed slot holds at least these tokens' keys and values, which others may copy while it is busy."""
         self._slot_of(tensor).tokens = tuple(tokens)
 
-    def commit(self, tensor: Tensor, tokens: Sequence[int], overrun: bool = False) -> None:
+    def commit(self, tensor: Tensor, tokens: Sequence[int]) -> None:
         """A claimed slot now holds exactly these tokens' keys and values. After a failure, don't commit.
 
-        Its recurrent state must have passed just these tokens, unless it has `overrun` them, and is of no use.
+        Its recurrent state must have passed just these tokens. If it has gone further, `share` them instead.
         """
         slot = self._slot_of(tensor)
         slot.tokens, slot.prompt_length, slot.dirty = tuple(tokens), min(slot.prompt_length, len(tokens)), False
-        slot.resumable = not overrun
+        slot.resumable = True
 
     def _restore(self, slot: _Slot, source: _Slot, length: int) -> None:
         state = recurrent_state(self._spec, slot.tensor)

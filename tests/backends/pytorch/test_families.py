@@ -125,6 +125,6 @@ def test_a_state_that_has_gone_past_its_tokens_gives_way_to_a_snapshot(overrun, 
     state = recurrent_state(HYBRID, tensor).fill_(12)
     cache.snapshot(tensor, *cache.stops(tensor))
     state.fill_(30)
-    cache.commit(tensor, TEXT[:30], overrun)
+    (cache.share if overrun else cache.commit)(tensor, TEXT[:30])
     assert cache.claim(TEXT[:40], True)[1] == reused
     assert state.unique().tolist() == [reused]

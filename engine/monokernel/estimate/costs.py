@@ -13,9 +13,8 @@ from .measurements import Row
 from .sizes import Sizes, sizes_of
 from .subjects import of_shape
 
-_HAND_OFFS = (
-    5  # Exchanges between blocks in a dense layer. A router adds one, and so does attention over a long context.
-)
+# Exchanges between blocks in a dense layer. A router adds one, and so does attention over a long context.
+_HAND_OFFS = 5
 # Between GPUs, twice a layer. Assumed, for a fast link: the kernel has never used two.
 EXCHANGE_SECONDS = 5e-6
 _PULL = 0.2  # Of a cost toward another card's, beside one measurement's.

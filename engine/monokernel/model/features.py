@@ -1,4 +1,4 @@
-"""What a model has beyond the plainest decoder, so that a backend can say in words what it lacks."""
+"""What a model has beyond the plainest decoder. The baselines and the CPU's verifier run only some of it."""
 
 from collections.abc import Iterator
 from enum import StrEnum

@@ -42,7 +42,11 @@ def test_a_tiny_model_leaves_no_block_without_a_row():
         (make_spec(head_dim=80), CONSUMER, "this model's have 80"),
         (make_spec(head_dim=288), CONSUMER, "this model's have 288"),
         (make_spec(heads=3, layer_format="int4"), CONSUMER, "multiple of 64"),
-        (routed_spec(4, 2, 32, windows=(0,) * 4, dense_layers={0: 32, 1: 64, 2: 96}), CONSUMER, "differ by layer, not 4"),
+        (
+            routed_spec(4, 2, 32, windows=(0,) * 4, dense_layers={0: 32, 1: 64, 2: 96}),
+            CONSUMER,
+            "differ by layer, not 4",
+        ),
         (routed_spec(1024, 2, 32), CONSUMER, "chooses 2 of 1024"),
         (SHAPES["qwen2.5-coder-7b"], replace(CONSUMER, shared_bytes=48 * 1024), "shared memory.*has 49,152"),
     ],

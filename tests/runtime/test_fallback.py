@@ -81,6 +81,13 @@ def test_as_a_baseline_it_runs_our_newer_families_in_their_wrappers(case, wrappe
         assert "kernel lacks" not in (theirs.info.note or "")
 
 
+def test_bench_keeps_its_figures_though_no_baseline_runs_the_model(mixtral, capsys, monkeypatch):
+    monkeypatch.setattr("monokernel.bench.compare.streaming_rate", lambda: 1e9)
+    assert main(["bench", "--model", str(mixtral), "--tokens", "4", "--runs", "1", "--compare", "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert (report["backend"], list(report["unavailable"])) == ("transformers", ["compiled"])
+
+
 def test_a_token_reads_only_its_active_experts(mixtral):
     stored = load_file(mixtral / "model.safetensors")
     share = {name: 0 if "embed" in name else 0.5 if ".experts." in name else 1 for name in stored}

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..backends.cuda.profile import Profile
-from ..errors import BackendError, DeviceLostError
+from ..errors import BackendError, DeviceLostError, UnsupportedError
 from ..options import BASELINES, Progress
 from ..runtime.engine import Engine
 from .measure import Measurement, Workload, measure
@@ -56,7 +56,7 @@ def run_bench(
                 baselines.append(lane(name, work)[0])
             except DeviceLostError:
                 raise
-            except BackendError as error:
+            except (BackendError, UnsupportedError) as error:
                 unavailable[name] = str(error)
     release_memory()
     return Report(main, streaming_rate(), baselines, unavailable, stages)

@@ -18,21 +18,25 @@ from tests.support.build_cache import cached, contents
 
 HERE = Path(__file__).parent
 COMPILER = ["g++", "-std=c++17", "-O1", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", "-fcf-protection=none"]
+# For fibers.cpp, which all builds share. The kernel itself would take longer to optimise than to run.
+OPTIMISED = ["-O3", *["-mavx2"] * torch.backends.cpu.get_cpu_capability().startswith("AVX")]
 ENTRY = """
-extern "C" bool run(const {struct}* arguments, int absent) {{
-  const auto kernel = [&] {{ {name}(*arguments); }};
-  return {call};
+extern "C" [[gnu::visibility("default")]] bool run(const void* arguments, int absent) {{
+  const auto kernel = [](const void* arguments) {{ {name}(view<{struct}>(arguments)); }};
+  return emulator::{runner}, kernel, arguments);
 }}
 """
 
 
 @cache
 def precompiled():
+    """The arguments that bring in what every build shares."""
     folder = tempfile.TemporaryDirectory()
     atexit.register(folder.cleanup)
-    header = shutil.copy(HERE / "standard.h", folder.name)
+    header, fibers = shutil.copy(HERE / "standard.h", folder.name), Path(folder.name, "fibers.o")
     subprocess.run([*COMPILER, "-xc++-header", header], check=True)
-    return header
+    subprocess.run([*COMPILER, *OPTIMISED, "-c", HERE / "fibers.cpp", "-o", fibers], check=True)
+    return ["-include", header, fibers]
 
 
 @cache
@@ -42,7 +46,7 @@ def compiler_identity():
 
 
 def compile_library(source):
-    includes = ["-include", precompiled(), f"-I{HERE}", f"-I{KERNELS}"]
+    includes = [*precompiled(), f"-I{HERE}", f"-I{KERNELS}"]
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder, "kernel.so")
         subprocess.run([*COMPILER, *includes, "-shared", "-xc++", "-", "-o", output], input=source.encode(), check=True)
@@ -53,12 +57,12 @@ def compile_library(source):
 def build(program):
     grid = f"{program.blocks}, {program.threads}"
     struct = "Launch" if program.name == "decode" else program.name.title().replace("_", "")
-    call = f"emulator::run_together({grid}, {program.shared_bytes}, absent, kernel)"
+    runner = f"run_together({grid}, {program.shared_bytes}, absent"
     if program.name == "repack":
-        call = f"emulator::run_in_order({grid}, kernel)"
-    source = program.source + ENTRY.format(struct=struct, name=program.name, call=call)
-    source = source.replace('extern "C" bool', 'extern "C" [[gnu::visibility("default")]] bool')
-    key = (compiler_identity(), COMPILER, source, contents(KERNELS, "*.cuh"), contents(HERE, "*.h", "*.cuh"))
+        runner = f"run_in_order({grid}"
+    source = program.source + ENTRY.format(struct=struct, name=program.name, runner=runner)
+    files = contents(KERNELS, "*.cuh"), contents(HERE, "*.h", "*.cuh", "*.cpp")
+    key = (compiler_identity(), COMPILER, OPTIMISED, source, files)
     return cached(key, lambda: compile_library(source))
 
 

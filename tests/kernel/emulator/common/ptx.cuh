@@ -15,18 +15,16 @@
 namespace ptx {
 
 inline u32 opaque(u32 x) { return x; }
-inline int thread() { return emulator::self().thread; }
+inline int thread() { return emulator::current->thread; }
 inline int uniform_warp() { return thread() / 32; }
-inline int block() { return emulator::self().block->index; }
+inline int block() { return emulator::current->block; }
 inline int block_afresh() { return block(); }
-inline void* shared_memory() { return emulator::self().block->shared; }
+inline void* shared_memory() { return emulator::current->shared; }
 inline bool shared_memory_is_in_place() { return true; }
 
-inline u64 nanoseconds() {
-  return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
-}
+inline u64 nanoseconds() { return emulator::nanoseconds(); }
 inline u32 cycles() { return static_cast<u32>(nanoseconds()); }
-inline void relax() { emulator::yield(); }
+IN_PLACE void relax() { wait(emulator::after_poll()); }
 inline void trap() { emulator::trap(); }
 
 template <class To, class From>
@@ -49,15 +47,16 @@ inline u32 to_bf16(float x) { return x != x ? 0x7FFF : (bits(x) + 0x7FFF + (bits
 inline u32 to_f16(float x) {
   const u32 sign = bits(x) >> 16 & 0x8000;
   if (!(std::fabs(x) < 65520)) return x != x ? 0x7FFF : sign | 0x7C00;
-  const int exponent = greater(-14, std::ilogb(x));
-  return sign | (((exponent + 14) << 10) + static_cast<u32>(std::nearbyint(std::ldexp(std::fabs(x), 10 - exponent))));
+  if (std::fabs(x) < 0x1p-14f) return sign | (bits(std::fabs(x) + 0.5f) - bits(0.5f));  // The sum rounds to 2**-24.
+  return sign | (bits(std::fabs(x)) - (112 << 23) + 0xFFF + (bits(x) >> 13 & 1)) >> 13;
 }
 inline u32 pack_bf16(float low, float high) { return to_bf16(low) | to_bf16(high) << 16; }
 inline u32 pack_f16(float low, float high) { return to_f16(low) | to_f16(high) << 16; }
 inline float widen_bf16(u16 half) { return from_bits(half << 16); }
 inline float widen_f16(u16 half) {
   const u32 sign = (half & 0x8000) << 16, rest = (half & 0x7FFF) << 13;
-  return (half & 0x7C00) == 0x7C00 ? from_bits(sign | 0x7F800000 | rest) : from_bits(sign | rest) * 0x1p112f;
+  if ((half & 0x7C00) == 0) return from_bits(sign | bits((half & 0x3FF) * 0x1p-24f));
+  return from_bits(sign | (rest + ((half & 0x7C00) == 0x7C00 ? 224 << 23 : 112 << 23)));
 }
 
 inline u32 mask_and_set(u32 x, u32 mask, u32 set) { return (x & mask) | set; }
@@ -70,59 +69,30 @@ inline u32 fma_f16(u32 a, u32 b, u32 c) {
   return pack_f16(half(0), half(16));
 }
 
-template <class Widen>
-[[gnu::noinline]] void mma(Floats<4>& c, Words<4> a, Words<2> b, Widen widen) {
-  struct Operands {
-    float a[8], b[4];
-  } mine;
-  for (int i = 0; i < 8; i++) mine.a[i] = widen(a.at[i / 2] >> i % 2 * 16);
-  for (int i = 0; i < 4; i++) mine.b[i] = widen(b.at[i / 2] >> i % 2 * 16);
-  const Operands* all = emulator::from_all_lanes(mine);
-  const int g = thread() % 32 / 4, t = thread() % 4;
-  Floats<4> sums = c;
-#pragma GCC unroll 16
-  for (int k = 0; k < 16; k++) {
-#pragma GCC unroll 4
-    for (int i = 0; i < 4; i++) {
-      const int holder = k % 8 / 2;
-      const double first = all[g * 4 + holder].a[k / 8 * 4 + i / 2 * 2 + k % 2];  // Subnormal floats are slow.
-      sums.at[i] += static_cast<float>(first * all[(2 * t + i % 2) * 4 + holder].b[k / 8 * 2 + k % 2]);
-    }
-  }
-  c = sums;
+IN_PLACE void mma(Floats<4>& c, Words<4> a, Words<2> b, bool bf16) {
+  wait(emulator::mma(c.at, a.at, b.at, bf16));
+  std::memcpy(c.at, emulator::current->sums, sizeof c);
 }
-inline void mma_bf16(Floats<4>& c, Words<4> a, Words<2> b) { mma(c, a, b, widen_bf16); }
-inline void mma_f16(Floats<4>& c, Words<4> a, Words<2> b) { mma(c, a, b, widen_f16); }
+IN_PLACE void mma_bf16(Floats<4>& c, Words<4> a, Words<2> b) { mma(c, a, b, true); }
+IN_PLACE void mma_f16(Floats<4>& c, Words<4> a, Words<2> b) { mma(c, a, b, false); }
 
-template <class Combine>
-u32 reduce(u32 x, Combine combine) {
-  const u32* all = emulator::from_all_lanes(x);
-  u32 result = all[0];
-  for (int lane = 1; lane < 32; lane++) result = combine(result, all[lane]);
-  return result;
+IN_PLACE u32 word_after(emulator::Handover handover) {
+  wait(handover);
+  return emulator::current->word;
 }
-inline float shuffle(float x, int lane) { return emulator::from_all_lanes(x)[lane]; }
-inline int from_lane(int x, int lane) { return emulator::from_all_lanes(x)[lane]; }
-inline float shuffle_xor(float x, int mask) { return shuffle(x, thread() % 32 ^ mask); }
-inline u32 warp_max(u32 x) { return reduce(x, greater<u32>); }
-inline u32 warp_add(u32 x) {
-  return reduce(x, [](u32 a, u32 b) { return a + b; });
-}
-inline u32 warp_or(u32 x) {
-  return reduce(x, [](u32 a, u32 b) { return a | b; });
-}
-inline u32 lanes_with_same(u32 x) {
-  const u32* all = emulator::from_all_lanes(x);
-  u32 lanes = 0;
-  for (int lane = 0; lane < 32; lane++) lanes |= static_cast<u32>(all[lane] == x) << lane;
-  return lanes;
-}
-inline bool warp_any(bool x) { return warp_or(x); }
-inline void sync_warp() { emulator::meet(emulator::self().warp->meeting, 32); }
-inline void sync_block() { emulator::meet(emulator::self().block->meetings[0], emulator::self().block->threads); }
+IN_PLACE int from_lane(int x, int lane) { return word_after(emulator::shuffle(x, lane)); }
+IN_PLACE float shuffle(float x, int lane) { return from_bits(from_lane(bits(x), lane)); }
+IN_PLACE float shuffle_xor(float x, int mask) { return shuffle(x, thread() % 32 ^ mask); }
+IN_PLACE u32 warp_max(u32 x) { return word_after(reduce(x, emulator::Reduction::kMax)); }
+IN_PLACE u32 warp_add(u32 x) { return word_after(reduce(x, emulator::Reduction::kAdd)); }
+IN_PLACE u32 warp_or(u32 x) { return word_after(reduce(x, emulator::Reduction::kOr)); }
+IN_PLACE u32 lanes_with_same(u32 x) { return word_after(reduce(x, emulator::Reduction::kSame)); }
+IN_PLACE bool warp_any(bool x) { return warp_or(x); }
+IN_PLACE void sync_warp() { wait(emulator::meet_warp()); }
+IN_PLACE void sync_block() { wait(emulator::meet_block()); }
 template <int Threads>
-void sync_first() {
-  emulator::meet(emulator::self().block->meetings[1], Threads);
+IN_PLACE void sync_first() {
+  wait(emulator::meet_first(Threads));
 }
 
 template <int N>
@@ -162,13 +132,11 @@ inline bool barrier_try(u64* barrier, u32 parity) { return barrier_test(barrier,
 inline void copy_later(void* to, const void* from, u32 bytes) {
   emulator::require((reinterpret_cast<u64>(to) | reinterpret_cast<u64>(from) | bytes) % 16 == 0, "misaligned copy");
   std::memset(to, 0xFF, bytes);
-  emulator::later([=] { std::memcpy(to, from, bytes); });
+  emulator::copy_later(to, from, bytes);
 }
 inline u64 evict_first() { return 0; }
 inline u64 evict_normal() { return 0; }
-inline void arrive_after_copies(u64* barrier) {
-  emulator::later([=] { barrier_arrive(barrier); });
-}
+inline void arrive_after_copies(u64* barrier) { emulator::call_later(barrier_arrive, barrier); }
 inline char* in_one_register(char* address) { return address; }
 inline void copy_async(void* to, const void* from, u64) { copy_later(to, from, 16); }
 inline void tma_prefetch(const void* from, u32 bytes, u64) {

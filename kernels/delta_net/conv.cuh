@@ -11,6 +11,15 @@ DEVICE int conv_rows() {
 }
 
 template <class A>
+struct ConvWeights {
+  float at[A::kConvWidth];
+
+  DEVICE ConvWeights(const MixerVectors<A>& vectors, int row) {
+    UNROLL for (int i = 0; i < A::kConvWidth; i++) at[i] = widen(vectors.conv[i][row]);
+  }
+};
+
+template <class A>
 struct ConvWindow {
   static constexpr int kEarlier = A::kConvWidth - 1;
   float earlier[kEarlier];
@@ -24,9 +33,9 @@ struct ConvWindow {
   DEVICE void push(float input) {
     UNROLL for (int i = 0; i < kEarlier; i++) earlier[i] = i + 1 < kEarlier ? earlier[(i + 1) % kEarlier] : input;
   }
-  DEVICE float convolve(const MixerVectors<A>& vectors, int row, float input) const {
-    float sum = input * widen(vectors.conv[kEarlier][row]);
-    UNROLL for (int i = 0; i < kEarlier; i++) sum = fmaf(earlier[i], widen(vectors.conv[i][row]), sum);
+  DEVICE float convolve(const ConvWeights<A>& weights, float input) const {
+    float sum = input * weights.at[kEarlier];
+    UNROLL for (int i = 0; i < kEarlier; i++) sum = fmaf(earlier[i], weights.at[i], sum);
     return sum * sigmoid(sum);
   }
 };
@@ -65,7 +74,7 @@ DEVICE void convolve_nodes(const State& state, const MixerVectors<A>& vectors, i
       UNROLL for (int back = A::kConvWidth - 1; back > 0; back--) {
         if (back <= node.depth) window.push(log.inputs[node.ancestor(node.depth - back)][row]);
       }
-      publish_qkv<A>(state, own, index, window.convolve(vectors, row, log.inputs[own][row]));
+      publish_qkv<A>(state, own, index, window.convolve({vectors, row}, log.inputs[own][row]));
     }
   }
 }
@@ -79,7 +88,7 @@ DEVICE void project_and_convolve(State& state, const MixerVectors<A>& vectors, i
     if constexpr (Tokens == 1) {
       ConvHistory<A>& kept = kept_history<A>(state, 0, layer);
       ConvWindow<A> window(kept, row);
-      publish_qkv<A>(state, node, index, window.convolve(vectors, row, value));
+      publish_qkv<A>(state, node, index, window.convolve({vectors, row}, value));
       window.push(value);
       window.store(kept, row);
     } else {

@@ -26,6 +26,7 @@ DEVICE float softplus(float x) {
   const float series = small * fmaf(small, fmaf(small, 1.0f / 3, -0.5f), 1);
   return (x > 0 ? x : 0) + (small < 0.02f ? series : ptx::log2(1 + small) * (1 / kLog2E));
 }
+DEVICE float decay_of(float rate, float step) { return ptx::exp2(-kLog2E * rate * softplus(step)); }
 
 DEVICE Floats<4> values_of(const PendingLoad<4>& one) {
   return {one.value(0), one.value(1), one.value(2), one.value(3)};
@@ -35,6 +36,11 @@ DEVICE float sum_of_squares(const Floats<4>& x) {
   float sum = 0;
   UNROLL for (float value : x.at) sum = fmaf(value, value, sum);
   return warp_sum(sum);
+}
+DEVICE Floats<4> of_length(Floats<4> x, float length) {
+  const float scale = ptx::rsqrt(sum_of_squares(x) + 1e-6f) * length;
+  UNROLL for (float& value : x.at) value *= scale;
+  return x;
 }
 
 // For one warp. Leaves a node's inputs in shared memory, and returns this lane's gates.
@@ -56,29 +62,23 @@ DEVICE Floats<4> receive_inputs(State& state, const MixerVectors<A>& vectors, in
 
   DeltaScratch<A>& to = delta_scratch<A>();
   UNROLL for (int i = 0; i < 2; i++) {
-    Floats<4> unit = values_of(turned[i]);
-    const float scale = ptx::rsqrt(sum_of_squares(unit) + 1e-6f) * (i ? 1 : A::kScoreScale);
-    UNROLL for (float& value : unit.at) value *= scale;
+    const Floats<4> unit = of_length(values_of(turned[i]), i ? 1 : A::kScoreScale);
     if (channel < A::kKeyDim) view<Floats<4>>((i ? to.updates[node].key : to.queries[node]) + channel) = unit;
   }
   if (channel < A::kValueDim) view<Floats<4>>(to.values[node] + channel) = values_of(values[0]);
   if (lane() == 0) {
     to.strengths[node] = sigmoid(scalars[0].value(0));
-    to.updates[node].decay = ptx::exp2(-kLog2E * rate * softplus(scalars[1].value(0) + bias));
+    to.updates[node].decay = decay_of(rate, scalars[1].value(0) + bias);
   }
   return values_of(values[1]);
 }
 
-// The delta rule: what the key recalls is moved towards the value, and then the query reads.
 template <class A>
 DEVICE void step_matrix(StateMatrix<A>& matrix, int node) {
   DeltaScratch<A>& own = delta_scratch<A>();
   Update<A>& update = own.updates[node];
-  const Floats<4> recalled = matrix.read(update.key);
-  Floats<4> write = view<Floats<4>>(own.values[node] + matrix.column());
-  UNROLL for (int i = 0; i < 4; i++) write.at[i] =
-      own.strengths[node] * fmaf(-update.decay, recalled.at[i], write.at[i]);
-  matrix.apply(update.key, write, update.decay);
+  const Floats<4> write =
+      matrix.step(update.key, view<Floats<4>>(own.values[node] + matrix.column()), own.strengths[node], update.decay);
   const Floats<4> output = matrix.read(own.queries[node]);
   if (lane() < 4 && matrix.owned()) {
     view<Floats<4>>(update.write + matrix.column()) = write;

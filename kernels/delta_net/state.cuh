@@ -56,9 +56,9 @@ DEVICE void for_own_heads(const State& state, int layer, Run run) {
   ROLLED for (u32 task = first; task < tasks; task += kBlocks) run(task / A::kHeads, task % A::kHeads);
 }
 
-// A head's matrix, in the block's registers. A warp has 16 columns; lane (g, t) has four of them, in rows 4g to 4g + 3
+// A head's matrix, in registers. A warp has 16 columns; lane (g, t) has four of them, in rows 4g to 4g + 3
 // of every 32. Spare warps repeat others' columns.
-template <class A>
+template <class A, bool InOneBlock = true>
 struct StateMatrix {
   static constexpr int kRuns = A::kKeyDim / 32;
   static_assert(A::kKeyDim % 32 == 0 && kRuns <= 4 && A::kValueDim % 16 == 0 && A::kValueDim <= 16 * kWarps,
@@ -66,7 +66,7 @@ struct StateMatrix {
   Floats<4> rows[kRuns][4];
 
   static DEVICE bool owned() { return warp() * 16 < A::kValueDim; }
-  static DEVICE int column() { return warp() * 16 % A::kValueDim + lane() % 4 * 4; }
+  static DEVICE int column() { return (InOneBlock ? warp() : ptx::block()) * 16 % A::kValueDim + lane() % 4 * 4; }
   static DEVICE int row(int run) { return run * 32 + lane() / 4 * 4; }
 
   static DEVICE void prefetch(const KeptMatrix<A>& from) {
@@ -106,6 +106,13 @@ struct StateMatrix {
         value = fmaf(own.at[i / 4], write.at[i % 4], decay * value);
       }
     }
+  }
+  // The delta rule: what the key recalls is moved towards the value. Returns the write.
+  DEVICE Floats<4> step(const float* key, Floats<4> value, float strength, float decay) {
+    const Floats<4> recalled = read(key);
+    UNROLL for (int i = 0; i < 4; i++) value.at[i] = strength * fmaf(-decay, recalled.at[i], value.at[i]);
+    apply(key, value, decay);
+    return value;
   }
   DEVICE void apply(const Update<A>& update) {
     apply(update.key, view<Floats<4>>(update.write + column()), update.decay);

@@ -14,11 +14,11 @@ struct Guess {
 // It lasts from launch to launch, and only the first block touches it. monokernel/backends/cuda/arguments.py mirrors
 // it.
 struct AcceptanceStats {
-  int proposed_at;     // The text's length at the last proposal.
-  int shift;           // The place in the prediction, less the text's length, when they last agreed.
-  int misses;          // Proposals in a row at which every guess was wrong.
-  int drafter_misses;  // The same for a learned drafter's best guess, among the proposals that had one.
-  int drafter_guess;   // At the last proposal, or -1.
+  int proposed_at;                     // The text's length at the last proposal.
+  int shift;                           // The place in the prediction, less the text's length, when they last agreed.
+  int misses;                          // Proposals in a row at which every guess was wrong.
+  int drafter_misses;                  // The same for a learned drafter's guesses, among the proposals that had any.
+  int drafter_guesses[kDraftOptions];  // At the last proposal, or -1.
   Guess guesses[kOptions];
   int rates[kGuessKinds];  // Out of kCertain.
 };
@@ -62,8 +62,10 @@ DEVICE void score_guesses(AcceptanceStats& stats, int token) {
     any |= past.token == token;
   }
   stats.misses = any ? 0 : stats.misses + 1;
-  if (kDrafter && stats.drafter_guess >= 0) {
-    stats.drafter_misses = stats.drafter_guess == token ? 0 : stats.drafter_misses + 1;
+  if (kDrafter && stats.drafter_guesses[0] >= 0) {
+    bool right = false;
+    UNROLL for (int past : stats.drafter_guesses) right |= past == token;
+    stats.drafter_misses = right ? 0 : stats.drafter_misses + 1;
   }
 }
 

@@ -5,6 +5,7 @@
 #include "speculate/grow.cuh"
 
 constexpr int kNever = 1 << 30;
+constexpr int kDrafterMissesBeforeRest = 6;  // Its misses cost far more than others.
 
 DEVICE void plant_roots(const Launch& launch) {
   TokenTree& tree = shared().tree;
@@ -36,13 +37,14 @@ DEVICE void add_drafts(const State& state, int root, int limit) {
   learn(state.launch, sequence, length);
   const Match match = find_match(sequence, length, length + stats.shift);
   if (state.warp != 0) return;
-  // A resting drafter's guess is only scored, so that it can come back.
+  // A resting drafter's guesses are only scored, so that it can come back.
   const DraftChain chain = chain_of<Drafter>(root);
-  const bool rests = kDrafter && stats.drafter_misses >= kMissesBeforeRest;
+  const bool rests = kDrafter && stats.drafter_misses >= kDrafterMissesBeforeRest;
   const int grown = grow_tree(state.launch, root, match, {chain.choices, rests ? 0 : chain.length}, limit);
   if (lane() != 0) return;
   if constexpr (kDrafter) {
-    stats.drafter_guess = chain.length ? token_of(chain.choices[0].at[0]) : -1;
+    UNROLL for (int i = 0; i < kDraftOptions; i++) stats.drafter_guesses[i] =
+        chain.length ? token_of(chain.choices[0].at[i]) : -1;
     tree.resting = (tree.resting & ~(1 << root)) | rests << root;
   }
   stats.proposed_at = length;

@@ -9,7 +9,7 @@ import pytest
 
 from monokernel.backends.cuda.plan import Plan, multi_token
 from monokernel.backends.cuda.probe import Gpu
-from monokernel.backends.cuda.source import decode_program, moe_prefill_program, repack_program
+from monokernel.backends.cuda.source import decode_program, delta_prefill_program, moe_prefill_program, repack_program
 from monokernel.learn.student import drafter_shape
 from monokernel.model.precision import quantised_spec
 from monokernel.model.presets import SHAPES
@@ -50,6 +50,7 @@ BUILDS = {
     "drafter": lambda plan: decode_program(multi_token(plan, drafter_shape(plan.spec, 512))),
     "repack": repack_program,
     "experts": moe_prefill_program,
+    "delta rule": delta_prefill_program,
 }
 # A multi-token kernel takes three times as long. Between them, these have every stage, format and producer.
 ALWAYS = {
@@ -65,7 +66,9 @@ CASES = [
     )
     for name in PLANS
     for build in BUILDS
-    if (build != "experts" or PLANS[name].spec.experts) and (build != "drafter" or name in DRAFTED)
+    if (build != "experts" or PLANS[name].spec.experts)
+    and (build != "delta rule" or PLANS[name].spec.state_values)
+    and (build != "drafter" or name in DRAFTED)
 ]
 
 

@@ -31,7 +31,7 @@ def delta_net(net: DeltaNet, layer: Layer, eps: float, projected: Tensor, state:
     """
     assert layer.decay_rate is not None
     assert layer.step_bias is not None
-    inputs, gates, strengths, steps = torch.split(projected, [net.conv_dim, net.out_dim, *[net.value_heads] * 2], -1)
+    inputs, _, strengths, steps = torch.split(projected, [net.conv_dim, net.out_dim, *[net.value_heads] * 2], -1)
     turned, values = torch.tensor_split(_convolve(layer, inputs, state.history), [net.conv_dim - net.out_dim], -1)
     turned = torch.unflatten(turned, -1, (-1, net.key_dim))
     turned = turned * (turned.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
@@ -44,7 +44,14 @@ def delta_net(net: DeltaNet, layer: Layer, eps: float, projected: Tensor, state:
         (-layer.decay_rate * F.softplus(steps.float() + layer.step_bias))[..., None],
     )
     read = (_one_token if projected.shape[-2] == 1 else _in_chunks)(heads, state.matrices)
-    return (rms_norm(read, layer.head_norm, eps).flatten(-2) * F.silu(gates.float())).to(projected.dtype)
+    return gate_reads(net, layer, eps, projected, read.flatten(-2))
+
+
+def gate_reads(net: DeltaNet, layer: Layer, eps: float, projected: Tensor, read: Tensor) -> Tensor:
+    """What "out" reads, from what the queries found [..., token, channel]."""
+    normed = rms_norm(torch.unflatten(read, -1, (-1, net.value_dim)), layer.head_norm, eps).flatten(-2)
+    gates = projected[..., net.conv_dim : net.conv_dim + net.out_dim]
+    return (normed * F.silu(gates.float())).to(projected.dtype)
 
 
 def _convolve(layer: Layer, inputs: Tensor, history: Tensor) -> Tensor:

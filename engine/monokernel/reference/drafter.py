@@ -14,6 +14,11 @@ from .model import add_attention, add_mlp, attend_heads, make_heads, project
 from .norm import rms_norm
 from .rope import rope_table
 
+SHARPNESS = 1 / 0.6  # Times a drafter's scores, their softmax is near each one's chance of being the model's choice.
+NOISE_SHARE = (
+    0.8  # Of the model's Gumbel noise that it adds. Its scores are flatter than the model's, so all is too much.
+)
+
 
 def cache_shape(spec: DrafterSpec, context: int) -> tuple[int, ...]:
     """As one layer of the target's: [(keys, values), head, position, channel]."""

@@ -16,7 +16,7 @@ DEVICE void score_drafts(State& state, const Sequence& sequence, const u16* norm
         float score = D::kHeadNorm ? sums[0] * inverse_rms(0, D::Mixer::kRmsEps) : sums[0];
         if (sequence.temperature > 0) {
           const float noise = Noise(sequence.seed, state.position + 2).gumbel(draft_shared<D>().ids[index]);
-          score = ptx::divide(score, sequence.temperature) + noise;
+          score = fmaf(noise, sequence.temperature * kDraftNoise, score);
         }
         shared().head.logits[index] = fabsf(score) < 1e30f ? score * (kDraftSharpness * kLog2E) : 0;
       });

@@ -10,6 +10,7 @@ TAP_POSITIONS = 32  # The latest, whose hidden states a sequence keeps for the d
 IN_PROMPT = 1 << 30
 FAULT_EXCHANGE, FAULT_WEIGHTS, FAULT_SHARED_MEMORY = 1, 2, 3
 REPACK_THREADS, REPACK_SHARES = 256, 16
+DELTA_TOKENS, DELTA_SHARED_BYTES = 16, 18 * 1024
 MOE_THREADS, MOE_SHARES, MOE_TILES = 128, 4, 2
 
 
@@ -50,7 +51,8 @@ class AcceptanceStats(ctypes.Structure):
     """kernels/speculate/guess.cuh describes the fields."""
 
     _fields_ = (
-        *_fields(c_int, "proposed_at shift misses drafter_misses drafter_guess"),
+        *_fields(c_int, "proposed_at shift misses drafter_misses"),
+        ("drafter_guesses", c_int * 3),
         ("guesses", c_int * 8),
         ("rates", c_int * len(PRIOR_RATES)),
     )
@@ -72,3 +74,9 @@ class MoePrefill(ctypes.Structure):
         *_fields(c_void_p, "streams layer picks starts inputs biases outputs"),
         ("down", c_int),
     )
+
+
+class DeltaPrefill(ctypes.Structure):
+    """kernels/delta_prefill.cuh describes the fields."""
+
+    _fields_ = (*_fields(c_void_p, "rows vectors matrices history outputs"), ("tokens", c_int))

@@ -13,9 +13,11 @@ from threading import Event
 import torch
 from torch import Tensor
 
+from ...model.mixers import DeltaNet
 from ...model.spec import Attention, LayerSpec
 from ...options import Progress
 from ...reference.cache import LayerCache, State, by_layer, layer_caches, stacked_positions, stacked_states
+from ...reference.delta_net import gate_reads
 from ...reference.model import (
     add_attention,
     add_mlp,
@@ -26,6 +28,7 @@ from ...reference.model import (
     mix_positions,
     project,
 )
+from .delta_net import DeltaRule
 from .experts import PackedExperts
 from .packing import PackedModel, Unpacked
 from .rope import RopeLayout
@@ -53,7 +56,13 @@ class Prefill:
         self._angles = rope.new_zeros(most, self._ropes.pairs, 2)
         # By kind, what the core reads and what it makes.
         self._inputs = [model.embedding.new_zeros(_input_shape(kind, spec.hidden, most)) for kind in spec.kinds]
-        self._mixed = [model.embedding.new_zeros(most, kind.stream["out"].columns) for kind in model.plan.kinds]
+        self._mixed = [
+            (self._residual if kind.spec.mixer.state_values else model.embedding).new_zeros(
+                most, kind.stream["out"].columns
+            )
+            for kind in model.plan.kinds
+        ]
+        self._delta_rule = DeltaRule(model.plan, runtime) if spec.state_values else None
         self.experts = PackedExperts(model, most, runtime) if spec.experts else None
         self._pacer = _Pacer() if rope.is_cuda else None
         self._halves: dict[int, _Halves] = {}
@@ -158,26 +167,30 @@ class Prefill:
                 return
             attended = attend(queries, new, cache, start, mixer.window, layer.sinks, mixer.scale)
             mixed[:count].view(attended.shape).copy_(attended)
+        elif isinstance(cache, State):
+            assert self._delta_rule
+            for first, end in pairwise(sorted({0, *(end - start for end in snapshots), count})):
+                self._delta_rule.run(self._model.unpacked[kind].vectors, inputs[first:end], cache, mixed[first:end])
+                for copy, part in zip(snapshots.get(start + end, ()), cache, strict=False):
+                    copy.copy_(part)
         else:
-            stops = {end - start for end in snapshots} if isinstance(cache, State) else set()
-            for first, end in pairwise(sorted({0, *stops, count})):
-                angles = self._angles_of(spec, first, end)
-                mixed[first:end] = mix_positions(spec, layer, inputs[first:end], angles, cache, start + first)
-                if end in stops:
-                    for copy, part in zip(snapshots[start + end], cache, strict=True):
-                        copy.copy_(part)
+            mixed[:count] = mix_positions(spec, layer, inputs[:count], self._angles_of(spec, count), cache, start)
         if is_read:
             after()
         for tap in (tap for tap, tapped in enumerate(self.taps) if tapped == index):
             self._tapped[:count, tap] = self._residual[:count]
 
-    def _angles_of(self, spec: LayerSpec, first: int, end: int) -> Tensor:
-        return self._angles[first:end, self._ropes.columns(spec.rope) if spec.rope else slice(0)]
+    def _angles_of(self, spec: LayerSpec, count: int) -> Tensor:
+        assert spec.rope
+        return self._angles[:count, self._ropes.columns(spec.rope)]
 
     def _work(self, size: int) -> _Halves:
         kinds = zip(self._model.plan.spec.kinds, self._model.unpacked, self._inputs, self._mixed, strict=True)
         return [
-            (partial(self._before, spec, unpacked, inputs, size), partial(self._after, spec, unpacked, mixed, size))
+            (
+                partial(self._before, spec, unpacked, inputs, size),
+                partial(self._after, spec, unpacked, inputs, mixed, size),
+            )
             for spec, unpacked, inputs, mixed in kinds
         ]
 
@@ -185,12 +198,15 @@ class Prefill:
         if not _graphs_heads(spec):
             inputs[:size] = project(spec, unpacked.layer, self._residual[:size])
             return
-        queries, new = before_attention(spec, unpacked.layer, self._residual[:size], self._angles_of(spec, 0, size))
+        queries, new = before_attention(spec, unpacked.layer, self._residual[:size], self._angles_of(spec, size))
         inputs[: len(queries), :size] = queries
         inputs[len(queries) :, :size] = new.flatten(0, 1)
 
-    def _after(self, spec: LayerSpec, unpacked: Unpacked, mixed: Tensor, size: int) -> None:
-        residual = add_attention(spec, unpacked.layer, self._residual[:size], mixed[:size])
+    def _after(self, spec: LayerSpec, unpacked: Unpacked, inputs: Tensor, mixed: Tensor, size: int) -> None:
+        mixed = mixed[:size]
+        if isinstance(spec.mixer, DeltaNet):
+            mixed = gate_reads(spec.mixer, unpacked.layer, spec.rms_eps, inputs[:size], mixed)
+        residual = add_attention(spec, unpacked.layer, self._residual[:size], mixed)
         mix = partial(self.experts.mix, unpacked) if self.experts else None
         self._residual[:size] = add_mlp(spec, unpacked.layer, residual, mix)
 

@@ -20,7 +20,7 @@ class SequenceBuffers:
         self._seen, self._bias = self._count(()), self._spread_bias()
         self._mask: Tensor | None = None
 
-        stats = AcceptanceStats(len(job.prompt), -len(job.prompt), 0, 0, -1, (-1,) * 8, PRIOR_RATES)
+        stats = AcceptanceStats(len(job.prompt), -len(job.prompt), 0, 0, (-1,) * 3, (-1,) * 8, PRIOR_RATES)
         parts = [led(job.prompt), led(job.prediction, job.prompt), np.frombuffer(bytes(stats), np.int32).tolist()]
         sizes = [len(parts[0]) + job.max_tokens, len(parts[1]), len(parts[2])]
         starts = np.cumsum([0, *((size + 3) // 4 * 4 for size in sizes)]).tolist()  # A scan reads four words at a time.

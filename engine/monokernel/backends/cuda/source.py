@@ -10,6 +10,7 @@ from types import ModuleType
 
 import torch
 
+from ...model.mixers import DeltaNet
 from ...paths import KERNELS
 from ...reference.model import rounded
 from ..ngram import proposer, table
@@ -90,6 +91,12 @@ def moe_prefill_program(plan: Plan) -> Program:
     groups = ceil(tiles / (threads // 32 * arguments.MOE_TILES))
     source = _render("moe_prefill", _config(plan, _numbers(arguments) | {"moe_groups": groups}), arguments.MoePrefill)
     return Program("moe_prefill", source, kind.experts * groups * arguments.MOE_SHARES, threads)
+
+
+def delta_prefill_program(plan: Plan) -> Program:
+    net = next(kind.mixer for kind in plan.spec.kinds if isinstance(kind.mixer, DeltaNet))
+    source = _render("delta_prefill", decode_config(plan), arguments.DeltaPrefill)
+    return Program("delta_prefill", source, net.out_dim // 16, 32, arguments.DELTA_SHARED_BYTES)
 
 
 def _numbers(module: ModuleType) -> dict[str, int]:

@@ -52,10 +52,14 @@ def _of_mixer(mixer: Mixer) -> Iterator[str]:
             )
     if isinstance(mixer, DeltaNet):
         sizes = (mixer.key_dim, mixer.value_dim)
-        if any(size % PART_COLUMNS or size > NARROW_HEAD for size in sizes) or mixer.conv_width < 2:
+        if (
+            any(size % PART_COLUMNS or size > NARROW_HEAD for size in sizes)
+            or mixer.conv_width < 2
+            or mixer.value_heads % 2
+        ):
             yield (
-                "the kernel runs delta nets with a convolution, and with keys and values of 32, 64, 96 or 128 "
-                f"channels; this model's have {mixer.key_dim} and {mixer.value_dim}"
+                "the kernel runs delta nets with a convolution, an even number of heads, and keys and values of 32, 64, "
+                f"96 or 128 channels; this model's {mixer.value_heads} have {mixer.key_dim} and {mixer.value_dim}"
             )
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from ...gpus import peak_bandwidth
 from ...model.spec import Attention, Format, ModelSpec
 from ...reference.cache import cache_shape
+from ...reference.drafter import NOISE_SHARE, SHARPNESS
 from .probe import Gpu
 
 _FAST_MEMORY = 4e12  # Bytes a second. From here, as with quantised weights, a step of many tokens waits on exchanges.
@@ -65,8 +66,9 @@ class Tuning:
 
     # A learned drafter.
     draft_format: Format | None = "int4"
-    draft_sharpness: float = 2.0  # Its scores are multiplied by this, for the chance that its best is the right one.
-    pass_threshold: float = 0.3  # It goes deeper while the chance that its drafts are right is above this.
+    draft_sharpness: float = SHARPNESS
+    draft_noise: float = NOISE_SHARE
+    pass_threshold: float = 0.5  # It goes deeper while the chance that its drafts are right is above this.
 
 
 # Those that the kernel reads as they are.
@@ -74,7 +76,7 @@ KERNEL_SETTINGS = (
     *("warps", "prefetch_bytes", "depth", "quantised_depth", "batch_rows", "resident_registers"),
     *("single_window_columns", "multi_batch_rows", "multi_resident_registers", "multi_loads", "window_columns"),
     *("one_pass", "split_tiles", "long_from", "tiles_ahead", "arrival_slack", "max_polls"),
-    *("steady_prefetch", "draft_sharpness"),
+    *("steady_prefetch", "draft_sharpness", "draft_noise"),
 )
 
 
@@ -117,7 +119,6 @@ def _by_size(spec: ModelSpec) -> Tuning:
             mailbox_places=10,
             multi_resident_registers=72,
             draft_format=None,
-            pass_threshold=0.5,
         )
     # A graph can't be cancelled. A larger model's would last too long, and its layers outlast the host's work anyway.
     graphed = 256 if len(spec.layers) * spec.parameters_per_layer < 2e9 else 0

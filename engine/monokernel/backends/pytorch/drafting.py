@@ -7,7 +7,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from ...reference.drafter import Drafter
+from ...reference.drafter import NOISE_SHARE, SHARPNESS, Drafter
 from ...weights.drafter import DrafterWeights
 from ..base import Job
 from ..gumbel import gumbel
@@ -25,7 +25,6 @@ from .packed import PackedMatrix, pack_layer
 _WORTHWHILE = 0.15  # The chance of acceptance that pays for making a draft and verifying it.
 # With AVX2, a seventh row makes FBGEMM go over the weights again.
 _MOST_DRAFTS = 7 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 5
-_SHARPENING = 0.6  # At this temperature a draft's probability is near its chance of being the target's first choice.
 _BESIDE_A_DRAFTER = Thresholds(0, CERTAIN * 35 // 100, CERTAIN * 35 // 100)  # Weaker guesses would crowd out its chain.
 
 
@@ -70,8 +69,8 @@ class Chains:
             output = drafter.forward(state, torch.tensor([token]), self._cache, at)
             scores = drafter.logits(output)[0]
             if temperature:  # The target will draw the same noise.
-                scores = scores + temperature * gumbel(self._seed, torch.tensor(at + 2), ids)
-            chance, row = (scores / _SHARPENING).softmax(0).max(0)
+                scores = scores + NOISE_SHARE * temperature * gumbel(self._seed, torch.tensor(at + 2), ids)
+            chance, row = (scores * SHARPNESS).softmax(0).max(0)
             state, token, at = drafter.next_states(output), int(ids[row]), at + 1
             yield token, float(chance)
 

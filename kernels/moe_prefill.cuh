@@ -119,6 +119,6 @@ DEVICE void multiply_expert(const MoePrefill& job, u64 within_expert) {
 }
 
 KERNEL(kMoeThreads) moe_prefill(BY_VALUE MoePrefill job) {
-  if (job.down) return multiply_expert<Experts::Down, 1>(job, down_within_expert(0));
+  if (job.down) return multiply_expert<Experts::Down, 1>(job, down_within_expert<Experts>(0));
   multiply_expert<Experts::GateUp, Experts::kActive>(job, 0);
 }

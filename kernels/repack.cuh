@@ -52,12 +52,23 @@ DEVICE void repack_matrices(Matrices<M...>, const Repack& job, char*& stream, u6
    ...);
 }
 
+template <class F>
+DEVICE void repack_expert(const Repack& job, char* expert, int block) {
+  char *gate_up = expert + F::GateUp::bytes_before(block), *down = expert + down_within_expert<F>(block);
+  u64 pieces = 0;
+  repack_matrix<typename F::GateUp>(job.pack, job.plain, gate_up, pieces);
+  repack_matrix<typename F::Down>(job.pack, job.plain, down, pieces);
+}
+
 template <class D>
 DEVICE void repack_drafter(const Repack& job, int block) {
   if constexpr (kDrafter) {
+    if (D::Ffn::kRouted && job.expert >= 0) {
+      return repack_expert<typename D::Ffn>(job, job.streams + drafter_expert_start<D>(job.expert), block);
+    }
     char* stream = job.streams + drafter_start<D>(block);
     u64 pieces = 0;
-    repack_matrices(typename D::Fusion{}, job, stream, pieces);
+    if constexpr (!D::kMtp) repack_matrices(typename D::Fusion{}, job, stream, pieces);
     repack_matrices(typename D::Pass{}, job, stream, pieces);
   }
 }
@@ -65,13 +76,9 @@ DEVICE void repack_drafter(const Repack& job, int block) {
 KERNEL(kRepackThreads) repack(BY_VALUE Repack job) {
   const int block = ptx::block() / kRepackShares;
   if (kDrafter) return repack_drafter<Drafter>(job, block);
+  if (kRouted && job.expert >= 0)
+    return repack_expert<Experts>(job, job.streams + expert_start(job.layer, job.expert), block);
   u64 pieces = 0;
-  if (kRouted && job.expert >= 0) {
-    char* expert = job.streams + expert_start(job.layer, job.expert);
-    char *gate_up = expert + Experts::GateUp::bytes_before(block), *down = expert + down_within_expert(block);
-    repack_matrix<Experts::GateUp>(job.pack, job.plain, gate_up, pieces);
-    return repack_matrix<Experts::Down>(job.pack, job.plain, down, pieces);
-  }
   char* stream = job.streams + stream_start(block) + layer_offset(Kinds{}, block, job.layer);
   if (job.layer == kLayers) return repack_matrix<Head>(job.pack, job.plain, stream, pieces);
   visit_kind(Kinds{}, job.layer,

@@ -14,7 +14,7 @@ DEVICE int head_start(int part, int head) {
 // A node's row of the layer's RoPE table: monokernel/backends/cuda/rope.py lays that out.
 template <class A>
 DEVICE const float* rope_row(const State& state, int layer, int node, int position) {
-  if (A::kDrafts) return state.launch.draft_rope + static_cast<u64>(position) * A::kHeadDim;
+  if (A::kDrafts) return state.launch.draft_rope + static_cast<u64>(position) * A::kRopeDim;
   const bool is_long = kLongRope && state.launch.sequences[shared().tree.nodes[node].sequence].long_rope;
   const int start = is_long * (kRopePitch / 2) + (kRopes > 1 ? kRopeStarts[layer] : 0);
   return state.launch.rope + static_cast<u64>(position) * kRopePitch + start;

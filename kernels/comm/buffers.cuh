@@ -10,7 +10,7 @@ struct alignas(128) Split {
   alignas(128) u32 lse[kWarps][ceil_div(A::kHeads, 32) * 32];
 };
 
-enum Residual { kAfterAttention, kAfterMlp, kDraftState };
+enum Residual { kAfterAttention, kAfterMlp, kDraftState, kDraftInput };
 enum OutputNorm { kMixerOutput, kMlpOutput, kSharedOutput, kExpertsOutput };
 
 template <int Residuals>
@@ -50,17 +50,17 @@ struct alignas(128) FfnBuffers {
 };
 
 // One node's. A step that lacks the node leaves them and their tags alone, as a layer does those of other kinds.
-template <bool Drafts, class OwnMixers, class OwnFfns>
+template <int Residuals, bool Normed, class OwnMixers, class OwnFfns>
 struct NodeBuffers;
-template <bool Drafts, class... A, class... F>
-struct NodeBuffers<Drafts, Types<A...>, Types<F...>>
-    : FfnBuffers<F>..., ResidualBuffers<2 + Drafts>, MixerBuffers<A>..., OutputNormBuffers<!Drafts && kOutputSets> {};
+template <int Residuals, bool Normed, class... A, class... F>
+struct NodeBuffers<Residuals, Normed, Types<A...>, Types<F...>>
+    : FfnBuffers<F>..., ResidualBuffers<Residuals>, MixerBuffers<A>..., OutputNormBuffers<Normed> {};
 
 constexpr int kTreeWords = sizeof(TokenTree) / 4;
 
 // A drafter's NodeBuffers follow.
 struct Mailboxes {
-  NodeBuffers<false, Mixers, WithActivations> of_node[kStepTokens];
+  NodeBuffers<2, (kOutputSets > 0), Mixers, WithActivations> of_node[kStepTokens];
   // The sampler's exchanges follow one another directly, so rule 2 takes two mailboxes in turn.
   alignas(128) u32 argmaxes[2][kBlocks][2];
   alignas(128) u32 searches[2][kWarps][kBlocks][2];
@@ -71,7 +71,7 @@ struct Mailboxes {
 template <class A>
 DEVICE auto& node_buffers(const State& state, int node) {
   if constexpr (A::kDrafts) {
-    using Buffers = NodeBuffers<true, Types<A>, Types<typename A::Model::Ffn>>;
+    using Buffers = NodeBuffers<3 + A::Model::kMtp, false, Types<A>, typename A::Model::WithActivations>;
     static_assert(sizeof(Mailboxes) + kStepTokens * sizeof(Buffers) <= kMailboxBytes, "the plan miscounts mailboxes");
     return (&view<Buffers>(state.launch.mailboxes + 1))[node];
   } else {
@@ -88,9 +88,9 @@ DEVICE FfnBuffers<typename L::Ffn>& ffn_buffers(const State& state, int node) {
   return node_buffers<typename L::Mixer>(state, node);
 }
 
-// An FFN of the target. Its stages need a mixer only for what they all share, such as the residual's mailboxes.
-template <class F>
-struct OfTarget {
-  using Mixer = TargetMixer;
+// An FFN's stages need a mixer only to tell the target's mailboxes from a drafter's.
+template <class A, class F>
+struct Beside {
+  using Mixer = A;
   using Ffn = F;
 };

@@ -21,7 +21,7 @@ DEVICE u32 pair_word(float low, float high) {
 // Two channels of what a mixer gives its output projection, where that has an exchange of its own.
 template <class A>
 DEVICE void publish_mixed(const State& state, int node, int column, float low, float high) {
-  u32* to = ffn_buffers<OfTarget<typename A::Output>>(state, node).activations[0] + column / 2;
+  u32* to = ffn_buffers<Beside<A, typename A::Output>>(state, node).activations[0] + column / 2;
   publish(to, pair_word(low, high), mixer_tag<A>(state, node));
 }
 

@@ -82,7 +82,7 @@ DEVICE void convolve_nodes(const State& state, const MixerVectors<A>& vectors, i
 template <class A, int Tokens>
 DEVICE void project_and_convolve(State& state, const MixerVectors<A>& vectors, int layer) {
   prefetch_conv<A, Tokens>(state, vectors, layer);
-  project_qkv<A, Tokens>(state, vectors, layer == 0, [&](int node, int index, float value) {
+  project_qkv<A, Tokens>(state, vectors, layer_input<A, Tokens>(state, layer), [&](int node, int index, float value) {
     const int row = A::Qkv::first(ptx::block()) + index;
     if (row >= A::kConvDim) return publish_qkv<A>(state, node, index, value);
     if constexpr (Tokens == 1) {

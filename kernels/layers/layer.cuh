@@ -27,7 +27,7 @@ template <class A, int Tokens>
 DEVICE void project_mixed(State& state, const MixerVectors<A>& vectors) {
   signal_arrival<A>(state);
   state.trace.end_stage(state.launch);
-  multiply_activations<OfTarget<typename A::Output>, Tokens>(state, [&](int node, int index, const float* sums) {
+  multiply_activations<Beside<A, typename A::Output>, Tokens>(state, [&](int node, int index, const float* sums) {
     add_mixer_output<A>(state, vectors, node, index, sums[0]);
   });
 }
@@ -38,32 +38,46 @@ DEVICE void flip_tags(State& state, int own_shift) {
   if (own_shift > 0) state.tags = flipped_tags<Tokens>(state, own_shift);
 }
 
+// From QKV's rows to the splits.
+template <class A, int Tokens>
+DEVICE void attend_heads(State& state, const Schedules<A, Tokens>& schedules, const MixerVectors<A>& vectors,
+                         int layer) {
+  if constexpr (A::kLatent) {
+    project_queries<A, Tokens>(state, vectors);
+    state.trace.end_stage(state.launch);
+    attend<A, Tokens, LatentHeads<A>>(state, schedules, vectors, layer);
+  } else {
+    state.trace.end_stage(state.launch);
+    attend(state, schedules, vectors, layer);
+  }
+}
+
+// And from those to the residual.
+template <class A, int Tokens>
+DEVICE void project_heads(State& state, const MixerVectors<A>& vectors, const Schedules<A, Tokens>& schedules) {
+  if constexpr (A::kLatent) {
+    signal_arrival<A>(state);
+    project_values(state, schedules);
+    project_mixed<A, Tokens>(state, vectors);
+  } else if constexpr (A::kWide || A::kGated) {
+    publish_merged(state, schedules, vectors);
+    project_mixed<A, Tokens>(state, vectors);
+  } else {
+    signal_arrival<A>(state);
+    state.trace.end_stage(state.launch);
+    project_out(state, vectors, schedules);
+  }
+}
+
 template <class A, int Tokens>
 DEVICE void run_attention(State& state, const MixerVectors<A>& vectors, int layer) {
   const Schedules<A, Tokens> schedules(state, layer);
   flip_tags<Tokens>(state, A::kTagShift);
   prefetch_cache(state, schedules, layer);
-  project_qkv<A, Tokens>(state, vectors, layer == 0,
+  project_qkv<A, Tokens>(state, vectors, layer_input<A, Tokens>(state, layer),
                          [&](int node, int index, float value) { publish_qkv<A>(state, node, index, value); });
-  if constexpr (A::kLatent) {
-    project_queries<A, Tokens>(state, vectors);
-    state.trace.end_stage(state.launch);
-    attend<A, Tokens, LatentHeads<A>>(state, schedules, vectors, layer);
-    signal_arrival<A>(state);
-    project_values(state, schedules);
-    project_mixed<A, Tokens>(state, vectors);
-  } else {
-    state.trace.end_stage(state.launch);
-    attend(state, schedules, vectors, layer);
-    if constexpr (A::kWide || A::kGated) {
-      publish_merged(state, schedules, vectors);
-      project_mixed<A, Tokens>(state, vectors);
-    } else {
-      signal_arrival<A>(state);
-      state.trace.end_stage(state.launch);
-      project_out(state, vectors, schedules);
-    }
-  }
+  attend_heads(state, schedules, vectors, layer);
+  project_heads(state, vectors, schedules);
 }
 
 template <class A, int Tokens>
@@ -111,7 +125,7 @@ DEVICE void publish_ffn_normalised(State& state, const FfnVectors<F>& vectors) {
 
 template <class F, int Tokens>
 DEVICE void run_ffn(State& state, const FfnVectors<F>& vectors, int layer) {
-  using L = OfTarget<F>;
+  using L = Beside<TargetMixer, F>;
   if (F::kTagShift > 0) state.tags = flipped_tags<Tokens>(state, F::kTagShift);
   if constexpr (F::kRouted) {
     route<L, Tokens>(state, vectors, layer);

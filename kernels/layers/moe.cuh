@@ -47,7 +47,7 @@ DEVICE Reused after_router(State& state, const Weight* norm) {
 // A shared expert's two stages lie on either side of the choice, so that each hides the other's exchange.
 template <class L, int Tokens>
 DEVICE void project_shared_gate_up(State& state, const FfnVectors<typename L::Ffn>& vectors) {
-  using Own = OfTarget<typename L::Ffn::SharedExpert>;
+  using Own = Beside<typename L::Mixer, typename L::Ffn::SharedExpert>;
   using GateUp = typename Own::Ffn::GateUp;
   if (L::Ffn::kApart || Half::kNarrowRange) sync_consumers();  // The router may still be reading Shared::squares.
   gemv<GateUp, Tokens>(
@@ -57,10 +57,11 @@ DEVICE void project_shared_gate_up(State& state, const FfnVectors<typename L::Ff
 template <class L, int Tokens>
 DEVICE void project_shared_down(State& state) {
   using F = typename L::Ffn;
-  multiply_activations<OfTarget<typename F::SharedExpert>, Tokens>(state, [&](int node, int index, const float* sums) {
-    float& value = stage_outputs(node, F::kApart)[index];
-    value = fmaf(F::kSharedGate ? routes().weights[node][F::kActive + F::kSharedGate - 1] : 1, sums[0], value);
-  });
+  multiply_activations<Beside<typename L::Mixer, typename F::SharedExpert>, Tokens>(
+      state, [&](int node, int index, const float* sums) {
+        float& value = stage_outputs(node, F::kApart)[index];
+        value = fmaf(F::kSharedGate ? routes().weights[node][F::kActive + F::kSharedGate - 1] : 1, sums[0], value);
+      });
 }
 
 // Up to the experts' own matrices.

@@ -10,15 +10,17 @@ DEVICE void publish_qkv(const State& state, int node, int index, float value) {
           mixer_tag<A>(state, node));
 }
 
+// What a layer of the target reads, once its own tags are flipped.
+template <class A, int Tokens>
+DEVICE Residuals<A> layer_input(const State& state, int layer) {
+  return {kAfterMlp, flipped_tags<Tokens>(state), layer != 0};
+}
+
 // Calls take(node, index within the block's rows, value).
 template <class A, int Tokens, class Take>
-DEVICE void project_qkv(State& state, const MixerVectors<A>& vectors, bool first_layer, Take take) {
+DEVICE void project_qkv(State& state, const MixerVectors<A>& vectors, const Residuals<A>& input, Take take) {
   using Qkv = typename A::Qkv;
   gemv<Qkv, Tokens>(
-      state,
-      [&](int) {
-        const u32 tags = flipped_tags<Tokens>(state);  // The layer before's.
-        return load_normed<Qkv, Tokens>(state, Residuals<A>{kAfterMlp, tags, !first_layer}, vectors.attention_norm);
-      },
+      state, [&](int) { return load_normed<Qkv, Tokens>(state, input, vectors.attention_norm); },
       [&](int node, int index, const float* sums) { take(node, index, sums[0] * inverse_rms(node, A::kRmsEps)); });
 }

@@ -109,8 +109,9 @@ DEVICE void choose_experts(State& state, const FfnVectors<typename L::Ffn>& vect
     routes().slots[node][expert_at(i)] = slots[i];
     if (slots[i] >= 0)
       routes().weights[node][slots[i]] = ptx::divide(F::kApart ? shares[i] * own[i] : shares[i], total);
-    if (slots[i] >= 0 && ptx::block() == 0)
+    if (slots[i] >= 0 && ptx::block() == 0 && !L::Mixer::kDrafts) {
       ptx::add_relaxed(state.launch.routed + layer * F::kExperts + expert_at(i), 1);
+    }
   }
   if constexpr (F::kSharedGate) routes().weights[node][F::kActive] = sigmoid(scores[kExpertsPerLane].value(0));
 }

@@ -55,15 +55,23 @@ DEVICE u64 stream_start(Types<L...>, int block) {
 }
 DEVICE u64 stream_start(int block) { return stream_start(Kinds{}, block); }
 
-DEVICE u64 expert_start(int layer, int expert) {
-  const u64 each = Matrices<Experts::GateUp, Experts::Down>::bytes_before(kBlocks);
-  return stream_start(kBlocks) + (layers_before<Experts>(layer) * Experts::kExperts + expert) * each;
+template <class F>
+DEVICE u64 expert_bytes() {
+  return Matrices<typename F::GateUp, typename F::Down>::bytes_before(kBlocks);
 }
+DEVICE u64 expert_start(int layer, int expert) {
+  return stream_start(kBlocks) + (layers_before<Experts>(layer) * Experts::kExperts + expert) * expert_bytes<Experts>();
+}
+template <class F>
 DEVICE u64 down_within_expert(int block) {
-  return Experts::GateUp::bytes_before(kBlocks) + Experts::Down::bytes_before(block);
+  return F::GateUp::bytes_before(kBlocks) + F::Down::bytes_before(block);
 }
 
 template <class D>
 DEVICE u64 drafter_start(int block) {
   return aligned_start(D::Fusion::bytes_before(block) + D::Pass::bytes_before(block), block);
+}
+template <class D>
+DEVICE u64 drafter_expert_start(int expert) {
+  return drafter_start<D>(kBlocks) + expert * expert_bytes<typename D::Ffn>();
 }

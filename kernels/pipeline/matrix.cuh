@@ -76,6 +76,6 @@ struct BlockDiagonalMatrix : Matrix<Format, kBlocks * kRowsOfOneHead<Heads, Head
 // Matrices that a block reads one after another.
 template <class... M>
 struct Matrices {
-  static DEVICE u64 bytes_before(int block) { return (M::bytes_before(block) + ...); }
+  static DEVICE u64 bytes_before([[maybe_unused]] int block) { return (M::bytes_before(block) + ... + 0); }
   static DEVICE u32 bytes(int block) { return bytes_before(block + 1) - bytes_before(block); }
 };

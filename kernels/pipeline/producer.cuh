@@ -62,6 +62,12 @@ struct Producer {
     if (++in_flight == kInFlight) retire();
     return true;
   }
+  DEVICE bool send_all(const Segment& segment) {
+    ROLLED for (u32 chunk = 0; chunk < segment.count; chunk++) {
+      if (!send(segment.at(chunk))) return false;
+    }
+    return true;
+  }
   DEVICE bool send_from_stream(u32 chunk) {
     if (!send(stream.at(chunk), kSteadyPrefetch && ahead.lead > 0)) return false;
     if constexpr (kPrefetchSlots > 0) ahead.note_copy(stream);
@@ -78,18 +84,20 @@ struct Producer {
   }
 };
 
-// The routes can't change meanwhile: the next ones need the next layer's router, which is sent after these.
-DEVICE bool send_experts(Producer<LayeredStream>& producer, int layer) {
+// Waits for the router's choice, and sends those experts of F, each of which begins at start_of(expert). The routes
+// can't change meanwhile: the next ones need the next router, which is sent after these.
+template <class F, class StartOf>
+DEVICE bool send_experts(Producer<LayeredStream>& producer, u32& parity, StartOf start_of) {
+  if (!producer.wait(&routes().known, parity)) return false;
   const int count = routes().count, block = ptx::block();
   ROLLED for (int turn = 0; turn < 2 * count; turn++) {
     const bool down = turn >= count;
-    const char* expert = producer.launch.streams + expert_start(layer, routes().active[turn - down * count]);
-    const Segment segment(expert + (down ? down_within_expert(block) : Experts::GateUp::bytes_before(block)),
-                          down ? Experts::Down::bytes(block) : Experts::GateUp::bytes(block));
-    ROLLED for (u32 chunk = 0; chunk < segment.count; chunk++) {
-      if (!producer.send(segment.at(chunk))) return false;
-    }
+    const char* expert = start_of(routes().active[turn - down * count]);
+    const Segment segment(expert + (down ? down_within_expert<F>(block) : F::GateUp::bytes_before(block)),
+                          down ? F::Down::bytes(block) : F::GateUp::bytes(block));
+    if (!producer.send_all(segment)) return false;
   }
+  parity ^= 1;
   return true;
 }
 
@@ -110,12 +118,23 @@ struct DraftSender {
     return true;
   }
   template <class Stream>
-  DEVICE bool send(Producer<Stream>& producer) {
+  DEVICE bool send(Producer<Stream>& producer, [[maybe_unused]] u32& routes_parity) {
     ROLLED while (next != kTargetStep) {
       const int block = ptx::block();
       const u32 fusion = D::Fusion::bytes(block), skipped = next == kCatchUp ? 0 : fusion;
-      const Segment segment(producer.launch.draft_streams + drafter_start<D>(block) + skipped,
-                            fusion + D::Pass::bytes(block) - skipped);
+      const char* start = producer.launch.draft_streams + drafter_start<D>(block) + skipped;
+      u32 bytes = fusion + D::Pass::bytes(block) - skipped;
+      if constexpr (D::Ffn::kRouted) {  // Its experts come between its layer and its head.
+        const u32 layer = bytes - D::Head::bytes(block);
+        const auto start_of = [&](int expert) {
+          return producer.launch.draft_streams + drafter_expert_start<D>(expert);
+        };
+        if (!producer.send_all({start, layer}) || !send_experts<typename D::Ffn>(producer, routes_parity, start_of))
+          return false;
+        start += layer;
+        bytes -= layer;
+      }
+      const Segment segment(start, bytes);
       ROLLED for (u32 chunk = 0; chunk < segment.count; chunk++) {
         if ((chunk + 1 == segment.count && !listen(producer)) || !producer.send(segment.at(chunk))) return false;
       }
@@ -136,15 +155,15 @@ DEVICE void send_steps(const Launch& launch) {
   [[maybe_unused]] u32 routes_parity = 0;
   for (u32 chunk = 0;; chunk = producer.stream.after(chunk)) {
     if constexpr (kDrafter) {
-      if (chunk == 0 && !drafts.send(producer)) break;
+      if (chunk == 0 && !drafts.send(producer, routes_parity)) break;
       if (producer.stream.after(chunk) == 0 && !drafts.listen(producer)) break;
     }
     if (!producer.send_from_stream(chunk)) break;
     if constexpr (Stream::kLayered) {
       const int layer = Stream::layer_of(chunk);
       if (layer == kLayers || !producer.stream.ends_segment(chunk) || !is_of_kind<Experts>(layer)) continue;
-      if (!producer.wait(&routes().known, routes_parity) || !send_experts(producer, layer)) break;
-      routes_parity ^= 1;
+      const auto start_of = [&](int expert) { return launch.streams + expert_start(layer, expert); };
+      if (!send_experts<Experts>(producer, routes_parity, start_of)) break;
     }
   }
   producer.drain();

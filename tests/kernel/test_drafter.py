@@ -1,20 +1,15 @@
 """A learned drafter inside the kernel: it computes what its reference does, and changes no token."""
 
 from dataclasses import replace
-from functools import partial
 
 import pytest
-import torch
 
-from monokernel.backends.cuda.sequence import Sequence
-from monokernel.reference.drafter import Drafter
-from monokernel.reference.drafter import cache_shape as draft_cache_shape
-from monokernel.reference.model import Model, cache_shape
 from monokernel.request import Sampling
 from tests.support.drafters import make_drafter
 from tests.support.specs import make_spec, routed_spec
 
-from .rig import Edited, Rig, Widened, random_tokens, sharpen_attention, together
+from .drafter_chains import chain_errors, reference_chain
+from .rig import Edited, Rig, random_tokens, sharpen_attention, together
 
 DENSE = make_spec(64, 64, 1, 1, 32, 67, (0, 0))
 NOISE = Sampling(temperature=1e6, seed=1)  # Target and drafter then choose by the same noise alone.
@@ -49,52 +44,10 @@ def rigs(make_runtime):
     return build
 
 
-def reference_chain(rig, weights, tokens, found):
-    """The drafter's cache after `tokens`, and then after its own greedy drafts, for as many positions as `found` has.
-
-    Rounding may swap drafts whose logits are close, so among those it follows the one that `found` has.
-    """
-    margin = 1.0 if rig.backend.plan.tuning.draft_format else 0.05
-    depth = found.shape[2] - len(tokens) + 1
-    device, count = rig.runtime.device, len(tokens) - 1
-    model = Model(Widened(rig.weights, getattr(torch, rig.backend.dtype)), device, torch.float32, count)
-    ids, taps = torch.tensor(tokens, device=device), dict.fromkeys(weights.spec.taps)
-    model.forward(ids[:-1], torch.zeros(cache_shape(rig.spec, count), device=device), 0, taps=taps)
-    drafter = Drafter(weights, model.embedding, count + depth)
-    cache = torch.zeros(draft_cache_shape(weights.spec, count + depth), device=device)
-    output = drafter.forward(drafter.fuse(torch.stack(list(taps.values()), 1)), ids[1:], cache, 0)[-1:]
-    for position in range(count, count + depth):
-        logits = drafter.logits(output)[0]
-        states = drafter.next_states(output)
-        close = drafter.weights.target_ids[logits >= logits.max() - margin * logits.std()]
-        own = [drafter.before_attention(states, token[None], position)[2] for token in close]
-        nearest = torch.stack([(entry[:, :, 0] - found[:, :, position]).norm() for entry in own]).argmin()
-        output = drafter.forward(states, close[nearest][None], cache, position)
-    return cache
-
-
 @pytest.mark.parametrize("case", CASES)
 def test_its_keys_and_values_are_the_references_through_prefill_catching_up_and_a_chain(rigs, case):
     rig, drafter = rigs(case)
-    backend, multi = rig.backend, rig.backend.kernels.multi
-    for seed, fed in ((0, 7), (1, 1), (2, 4)):
-        tokens = random_tokens(rig.spec, 30, seed)
-        cache, _ = backend.cache.claim([0], False)
-        sequence = Sequence(rig.job(tokens, 20, speculate=True), cache, 29 - fed, rig.spec.vocab)
-        sequence.draft_cache = backend.cache.attached(cache).fill_(torch.nan)
-        sequence.taps = torch.full(backend._drafter.taps_shape, torch.nan, device=cache.device)
-        read_taps = partial(backend._drafter.prefill, tokens, sequence.draft_cache)
-        backend.prefill.run(tokens[: 29 - fed], cache, 0, sequence.job.cancelled, read_taps)
-        budget, multi.budget_ns = multi.budget_ns, 0  # A step a launch.
-        for positions in (fed, 8):
-            multi.start([sequence], max_positions=positions)
-            while multi.running:
-                multi.collect()
-        multi.budget_ns = budget
-        found = sequence.draft_cache[:, :, :33].float()
-        expected = reference_chain(rig, drafter, tokens, found)
-        errors = ((found - expected).square().sum((0, 1, 3)) / expected.square().sum((0, 1, 3))).sqrt()
-        assert errors.max() < (0.45 if backend.plan.tuning.draft_format else 0.06), errors
+    assert max(chain_errors(rig, drafter)) < (0.45 if rig.backend.plan.tuning.draft_format else 0.06)
 
 
 def verdicts_of(rig, job):

@@ -15,9 +15,7 @@ from .norm import rms_norm
 from .rope import rope_table
 
 SHARPNESS = 1 / 0.6  # Times a drafter's scores, their softmax is near each one's chance of being the model's choice.
-NOISE_SHARE = (
-    0.8  # Of the model's Gumbel noise that it adds. Its scores are flatter than the model's, so all is too much.
-)
+NOISE_SHARE = 0.8  # Of the model's Gumbel noise, that it adds to its own flatter scores.
 
 
 def cache_shape(spec: DrafterSpec, context: int) -> tuple[int, ...]:

@@ -72,7 +72,6 @@ DEVICE int draft_chain(State& state, int root, int limit, Work afterwards, Draft
     Schedule<typename D::Mixer> schedule;
     if (pass == 0) {
       line_up_accepted<D>(state, root, root_position);
-      fuse_taps(state, vectors);
       schedule = draft_attention<D, kStepTokens>(state, vectors);
     } else {
       if (ptx::thread() == 0) own.nodes[0].token = chain[pass - 1].at[0] & low_bits(kTokenBits);

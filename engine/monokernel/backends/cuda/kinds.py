@@ -62,7 +62,6 @@ def _target(plan: Plan, exponent: int) -> list[str]:
         stacks[shape] = place([each == shape for each in shapes], tagged=False) | {"values_before": cached}
         cached += shapes.count(shape) * prod(shape)
 
-    with_activations: list[str] = []
     caching: dict[PositionShape, str] = {}
     for index, mixer in enumerate(plan.mixers):
         own = place([layer.mixer == mixer for layer in layers]) | {"split_shift": _SPLIT_TAG_BITS * index}
@@ -71,23 +70,23 @@ def _target(plan: Plan, exponent: int) -> list[str]:
         cached_shape = shapes[[layer.mixer for layer in layers].index(mixer)]
         lines += _mixer(f"Mixer{index}", mixer, exponent, own, stacks.get(cached_shape))
         caching |= {cached_shape: f"Mixer{index}"} if cached_shape else {}
-        with_activations += [f"Mixer{index}::Output"] * mixer.exchanges_output
     for index, ffn in enumerate(plan.ffns):
         own = place([layer.ffn == ffn for layer in layers]) | {"vectors_at": plan.mixer_vector_values}
         lines += _ffn(f"Ffn{index}", ffn, exponent, own)
-        with_activations += [f"Ffn{index}", *[f"Ffn{index}::SharedExpert"] * bool(ffn.shared)]
     for index, kind in enumerate(plan.kinds):
         types = {"Mixer": f"Mixer{plan.mixers.index(kind.mixer)}", "Ffn": f"Ffn{plan.ffns.index(kind.ffn)}"}
         lines += _struct(f"Layer{index}", places[index], types | {"Stream": _stream(kind.stream, kind)})
 
+    mixers = {f"Mixer{index}": mixer for index, mixer in enumerate(plan.mixers)}
+    ffns = {f"Ffn{index}": ffn for index, ffn in enumerate(plan.ffns)}
     table = before if len(plan.kinds) > 1 else [[0]]  # A model of one kind never reads it.
     return [
         *lines,
         f"using Kinds = {_types(f'Layer{index}' for index in range(len(plan.kinds)))};",
-        f"using Mixers = {_types(f'Mixer{index}' for index in range(len(plan.mixers)))};",
+        f"using Mixers = {_types(mixers)};",
         f"using CachingMixers = {_types(caching.values())};  // One for each stack in a sequence's cache.",
-        f"using Ffns = {_types(f'Ffn{index}' for index in range(len(plan.ffns)))};",
-        f"using WithActivations = {_types(with_activations)};",
+        f"using Ffns = {_types(ffns)};",
+        f"using WithActivations = {_types(_with_activations(mixers, ffns))};",
         "using TargetMixer = Mixer0;  // Stands for any, where only what they all share matters.",
         f"using Experts = Ffn{plan.ffns.index(plan.routed_ffn)};  // A dense MLP counts as its only expert.",
         f"__constant__ const u16 kLayersBefore[][{len(table[0])}] = {_listed(map(_listed, table))};",
@@ -106,16 +105,18 @@ def _drafter(plan: Plan) -> list[str]:
         "taps": len(spec.taps),
         "norm_each_tap": spec.tap_norm == "each",
         "norm_all_taps": spec.tap_norm == "joint",
-        **{name: getattr(spec, name) for name in ("norm_before_residual", "feed_normed", "head_norm")},
+        **{name: getattr(spec, name) for name in ("norm_before_residual", "feed_normed", "head_norm", "mtp")},
     }
-    names = [name.removesuffix("_embedding") for name in matrices if not name.startswith("fc")]
+    fused = 0 if spec.mtp else len(spec.taps)  # Matrices that only a catch-up reads.
+    names = [name.removesuffix("_embedding") for name in matrices][fused:]
     types = {
         "Mixer": "DraftMixer",
         "Ffn": "DraftFfn",
-        "Fc": _matrix("fc", matrices["fc0"], exponent),
+        "Fc": _matrix("fc", next(iter(matrices.values())), exponent),
         "Head": _matrix("head", matrices["head"], exponent),
-        "Fusion": f"Matrices<{', '.join(['Fc'] * len(spec.taps))}>",
+        "Fusion": f"Matrices<{', '.join(['Fc'] * fused)}>",
         "Pass": _stream(names, kind),
+        "WithActivations": _types(_with_activations({"Mixer": kind.mixer}, {"Ffn": kind.ffn})),
         "Tapped": f"Numbers<{', '.join(map(str, spec.taps))}>",
     }
     return [
@@ -123,6 +124,12 @@ def _drafter(plan: Plan) -> list[str]:
         *_ffn("DraftFfn", kind.ffn, exponent, everywhere | {"vectors_at": halves_of(kind.mixer.vectors)}),
         *_struct("Drafter", constants, types),
     ]
+
+
+def _with_activations(mixers: Mapping[str, AnyMixer], ffns: Mapping[str, FfnKind]) -> list[str]:
+    """The types that have FfnBuffers, of kernels/comm/buffers.cuh."""
+    outputs = [f"{name}::Output" for name, mixer in mixers.items() if mixer.exchanges_output]
+    return [*outputs, *ffns, *(f"{name}::SharedExpert" for name, ffn in ffns.items() if ffn.shared)]
 
 
 def _mixer(
@@ -165,7 +172,7 @@ def _exponent(plan: Plan, quantised: bool) -> int:
 
 def _stream(names: Iterable[str], kind: LayerKind) -> str:
     owners = dict.fromkeys(kind.ffn.mlp, "Ffn::SharedExpert::" if kind.ffn.routed else "Ffn::")
-    owners |= {"router": "Ffn::", "head": ""}
+    owners |= {"router": "Ffn::", "head": "", "fc": ""}
     return f"Matrices<{', '.join(owners.get(name, 'Mixer::') + _camel(name) for name in names)}>"
 
 

@@ -111,6 +111,11 @@ class FfnKind:
         }
 
     @property
+    def experts_bytes(self) -> int:
+        each = sum(matrix.packed_bytes(self.grid.blocks) for matrix in self.mlp.values())
+        return self.experts * each if self.routed else 0
+
+    @property
     def mailbox_bytes(self) -> int:
         own = 2 * self.active * self.intermediate + 4 * self.router.rows + 256
         return own + (self.shared.mailbox_bytes if self.shared else 0)
@@ -141,9 +146,7 @@ class LayerKind:
     @property
     def packed_bytes(self) -> int:
         """With its experts."""
-        ffn, blocks = self.ffn, self.grid.blocks
-        expert = sum(matrix.packed_bytes(blocks) for matrix in ffn.mlp.values()) if ffn.routed else 0
-        return sum(matrix.packed_bytes(blocks) for matrix in self.stream.values()) + ffn.experts * expert
+        return sum(matrix.packed_bytes(self.grid.blocks) for matrix in self.stream.values()) + self.ffn.experts_bytes
 
     @property
     def windowed_columns(self) -> int:

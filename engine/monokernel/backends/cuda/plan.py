@@ -11,7 +11,7 @@ from typing import Any
 from ...errors import BackendError
 from ...model.drafter import DrafterSpec
 from ...model.mixers import LatentAttention
-from ...model.spec import GROUP, Format, ModelSpec
+from ...model.spec import GROUP, NEVER_QUANTISED, Format, ModelSpec
 from ..ngram.proposer import MAX_STEP_TOKENS
 from .layers import FfnKind, LayerKind
 from .mixers import AnyMixer
@@ -131,22 +131,29 @@ class Plan:
     def draft_kind(self) -> LayerKind:
         """The drafter's layer. It is quantised wherever its sizes allow, since it can't change the text."""
         assert self.drafter
-        whole = self.hidden % GROUP == 0 and self.drafter.layer.attention.q_dim % GROUP == 0
-        format = self.tuning.draft_format if whole else None
-        return LayerKind(self.drafter.layer, self._grid(format, tile_k(format), fp32_norms=False))
+        layer = self.drafter.layer
+        inputs = (shape[1] for name, shape in layer.mixer.matrices(self.hidden).items() if name not in NEVER_QUANTISED)
+        format = None if any(columns % GROUP for columns in inputs) else self.tuning.draft_format
+        if layer.experts:
+            layer = replace(layer, ffn=replace(layer.experts, format=format))
+        return LayerKind(layer, self._grid(format, tile_k(format), fp32_norms=False))
 
     @property
     def draft_matrices(self) -> dict[str, Matrix]:
-        """In the order of its streams. QKV's columns for the embedding and for the state are two matrices."""
+        """In the order of its streams. The columns for the embedding and for the state are two matrices."""
         assert self.drafter
         kind, format = self.draft_kind, self.draft_kind.grid.format
-        fusion = {f"fc{tap}": Matrix(self.hidden, self.hidden, format) for tap in range(len(self.drafter.taps))}
-        head = Matrix(self.drafter.vocab, self.hidden, format)
+        square, head = Matrix(self.hidden, self.hidden, format), Matrix(self.drafter.vocab, self.hidden, format)
+        if self.drafter.mtp:
+            return {"fc_embedding": square, "fc": square, **kind.stream, "head": head}
+        fusion = {f"fc{tap}": square for tap in range(len(self.drafter.taps))}
         return {**fusion, "qkv_embedding": kind.stream["qkv"], **kind.stream, "head": head}
 
     @property
     def draft_stream_bytes(self) -> int:
-        return sum(matrix.packed_bytes(self.blocks) for matrix in self.draft_matrices.values()) + self._stream_padding
+        """With any experts."""
+        streams = sum(matrix.packed_bytes(self.blocks) for matrix in self.draft_matrices.values())
+        return streams + self.draft_kind.ffn.experts_bytes + self._stream_padding
 
     # Shared memory.
 
@@ -220,7 +227,7 @@ class Plan:
     def mailbox_bytes(self) -> int:
         drafter = (self.draft_kind.mixer, self.draft_kind.ffn) if self.drafter else ()
         node = sum(part.mailbox_bytes for part in (*self.mixers, *self.ffns, *drafter))
-        node += 12 * self.hidden * (1 + bool(drafter)) + 16 * round_up(self.blocks, 32) * bool(self.output_sets)
+        node += 4 * self.hidden * (7 if drafter else 3) + 16 * round_up(self.blocks, 32) * bool(self.output_sets)
         return self.step_tokens * node + 16 * self.blocks * (1 + self.tuning.warps) + 1024
 
     @property
@@ -270,11 +277,9 @@ class Plan:
     def _drafter_obstacle(self) -> str | None:
         if not (drafter := self.drafter):
             return None
-        if drafter.mtp:
-            return "it lacks MTP layers"
         if drafter.hidden != self.spec.hidden:
             return f"the drafter's hidden size, {drafter.hidden}, is not the model's"
-        if reason := drafter_obstacle(drafter.layer):
+        if not drafter.mtp and (reason := drafter_obstacle(drafter.layer)):
             return reason
         if any(matrix.rows // matrix.run < self.blocks for matrix in self.draft_matrices.values()):
             return f"the drafter is too small to share among {self.blocks} blocks"

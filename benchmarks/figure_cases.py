@@ -9,6 +9,7 @@ LLAMA, LARGE = Case("llama-3.2-1b"), Case("qwen2.5-coder-7b")
 CODER, OSS, OSS_LARGE = Case("qwen3-coder-30b-a3b"), Case("gpt-oss-20b"), Case("gpt-oss-120b")
 QWEN_FP8, QWEN_INT4 = replace(QWEN, weights="fp8"), replace(QWEN, weights="int4")
 CODER_FP8 = replace(CODER, weights="fp8")
+HYBRID = Case("qwen3.5-9b")
 SAMPLINGS = ("--top-k 20 --top-p 0.8 --repetition-penalty 1.1", "--top-p 0.8")
 CONTEXTS, BATCHES = (2048, 4096, 8192, 16_384, 32_000), (2, 4, 8)
 # Routing that keeps to a few experts would be served from L2, and its speed would not count.
@@ -91,6 +92,19 @@ GROUPS: dict[str, list[list[Trial]]] = {
         [Trial(CODER_FP8, 2, rate(600) | EVEN_ROUTING)],
         [Trial(OSS_LARGE, 2, rate(380) | EVEN_ROUTING), Trial(replace(OSS_LARGE, workload="miss"), 1, CHEAP_MISS)],
     ],
+    "families": [
+        [
+            Trial(HYBRID, 2, {"bandwidth_share": 0.88}),
+            Trial(replace(HYBRID, context=2048), 1, {}, {"first_token_ms": 90}),
+        ],
+        [Trial(Case("devstral-small-2"), 1, {"bandwidth_share": 0.88})],
+        *(
+            [Trial(Case(shape, weights="fp8"), 1, {"bandwidth_share": 0.85})]
+            for shape in ("qwen3.5-27b", "gemma-4-31b")
+        ),
+        [Trial(Case("glm-4.7-flash"), 2, rate(330) | EVEN_ROUTING)],
+        [Trial(Case("qwen3.5-35b-a3b", weights="fp8"), 2, rate(600) | EVEN_ROUTING)],
+    ],
     "calculator": [
         *([short(replace(LLAMA, weights=weights))] for weights in ("fp8", "int4")),
         *([short(Case(shape))] for shape in ("qwen2.5-coder-0.5b", "qwen3-0.6b")),
@@ -102,4 +116,4 @@ GROUPS: dict[str, list[list[Trial]]] = {
         *(baseline(case, "transformers") for case in (SMOL, QWEN, OSS, CODER)),
     ],
 }
-USUAL_GROUPS = ("dense", "experts", "calculator")
+USUAL_GROUPS = ("dense", "experts", "families", "calculator")

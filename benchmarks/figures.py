@@ -80,6 +80,8 @@ def compile_together(loads: list[list[Trial]]) -> None:
             programs += [source.decode_program(plan), source.repack_program(plan)]
             if plan.spec.experts:
                 programs.append(source.moe_prefill_program(plan))
+            if plan.spec.state_values:
+                programs.append(source.delta_prefill_program(plan))
             if any(trial.case.profile for trial in trials):
                 programs.append(source.decode_program(replace(plan, traced=True)))
     with ThreadPoolExecutor() as pool:

@@ -32,12 +32,13 @@
 [[maybe_unused]] constexpr int kArrivalSlack = 32;
 [[maybe_unused]] constexpr int kMaxPolls = 16777216;
 [[maybe_unused]] constexpr bool kSteadyPrefetch = true;
-[[maybe_unused]] constexpr float kDraftSharpness = 2.0f;
+[[maybe_unused]] constexpr float kDraftSharpness = 1.6666666666666667f;
+[[maybe_unused]] constexpr float kDraftNoise = 0.8f;
 [[maybe_unused]] constexpr bool kTma = true;
 [[maybe_unused]] constexpr int kSlots = 10;
 [[maybe_unused]] constexpr int kSlotBytes = 16384;
 [[maybe_unused]] constexpr int kSharedBytes = 223616;
-[[maybe_unused]] constexpr int kMailboxBytes = 2575360;
+[[maybe_unused]] constexpr int kMailboxBytes = 2640896;
 [[maybe_unused]] constexpr bool kTraced = false;
 [[maybe_unused]] constexpr int kTraceMarks = 123;
 [[maybe_unused]] constexpr int kStepTokens = 8;
@@ -88,6 +89,8 @@
 [[maybe_unused]] constexpr int kFaultSharedMemory = 3;
 [[maybe_unused]] constexpr int kRepackThreads = 256;
 [[maybe_unused]] constexpr int kRepackShares = 16;
+[[maybe_unused]] constexpr int kDeltaTokens = 16;
+[[maybe_unused]] constexpr int kDeltaSharedBytes = 18432;
 [[maybe_unused]] constexpr int kMoeThreads = 128;
 [[maybe_unused]] constexpr int kMoeShares = 4;
 [[maybe_unused]] constexpr int kMoeTiles = 2;
@@ -119,6 +122,7 @@ struct Mixer0 {
   static constexpr bool kVNorm = false;
   static constexpr bool kVFromK = false;
   static constexpr bool kQueryGrowth = false;
+  static constexpr int kRopeDim = 64;
   static constexpr float kRmsEps = 1e-05f;
   static constexpr int kIndex = 2;
   static constexpr int kCount = 24;
@@ -218,6 +222,7 @@ struct DraftMixer {
   static constexpr bool kVNorm = false;
   static constexpr bool kVFromK = false;
   static constexpr bool kQueryGrowth = false;
+  static constexpr int kRopeDim = 64;
   static constexpr float kRmsEps = 1e-06f;
   static constexpr int kIndex = 0;
   static constexpr int kCount = 24;
@@ -287,12 +292,14 @@ struct Drafter {
   static constexpr bool kNormBeforeResidual = true;
   static constexpr bool kFeedNormed = false;
   static constexpr bool kHeadNorm = true;
+  static constexpr bool kMtp = false;
   using Mixer = DraftMixer;
   using Ffn = DraftFfn;
   using Fc = Matrix<Int4, 2048, 2048, 64>;
   using Head = Matrix<Int4, 16384, 2048, 64>;
   using Fusion = Matrices<Fc, Fc, Fc>;
   using Pass = Matrices<Mixer::Qkv, Mixer::Qkv, Mixer::Out, Ffn::GateUp, Ffn::Down, Head>;
+  using WithActivations = Types<Ffn>;
   using Tapped = Numbers<9, 18, 23>;
 };
 // In front of moe_prefill.cuh, for Qwen3-Coder-30B-A3B, there is also:

@@ -55,7 +55,7 @@ BUILDS = {
 # A multi-token kernel takes three times as long. Between them, these have every stage, format and producer.
 ALWAYS = {
     *((name, "multi") for name in ("smollm2-135m", "qwen3-coder-30b-a3b", "gpt-oss-20b", "fp8", "int4")),
-    *((name, "multi") for name in ("every part, fp16", "RTX 3060", "RTX 5090")),
+    *((name, "multi") for name in ("every part, fp16", "RTX 3060", "RTX 5090", "qwen3.5-9b", "glm-4.7-flash")),
     ("qwen2.5-coder-1.5b", "drafter"),
 }
 DRAFTED = {"smollm2-135m", "smollm2-1.7b", "qwen2.5-coder-1.5b", "fp8", "int4", "gpt-oss-20b", "RTX 4090", "RTX 5090"}
@@ -90,7 +90,8 @@ def test_compiles_with_no_spill_stack_or_warning(logs, name, build):
     stack, stores, loads = map(int, re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", log))
     assert multi_token(PLANS[name]).step_tokens > 1
     assert "warning" not in log
-    if build in ("single", "multi", "drafter") and PLANS[name].gpu.capability < (9, 0):
-        assert stack <= (48 if build == "single" else 128), log  # Ampere and Ada: see docs/kernel.md.
+    crowded = PLANS[name].gpu.capability < (9, 0) or any(mixer.exchanges_output for mixer in PLANS[name].mixers)
+    if build in ("single", "multi", "drafter") and crowded:
+        assert stack <= (48 if build == "single" else 128), log  # See Settings, in docs/kernel.md.
     else:
         assert (stack, stores, loads) == (0, 0, 0), log

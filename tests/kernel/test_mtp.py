@@ -4,9 +4,13 @@ from dataclasses import replace
 
 import pytest
 
+from monokernel.backends.cuda.runtime import CudaRuntime
 from monokernel.model.drafter import mtp_spec
+from monokernel.model.presets import shortened
+from monokernel.quantise.at_load import quantise
 from monokernel.request import Sampling
 from monokernel.weights.drafter import random_drafter
+from monokernel.weights.random import RandomWeights
 from tests.support.families import spec_of
 
 from .drafter_chains import chain_errors
@@ -35,14 +39,28 @@ def drafted(request, make_runtime):
 def test_its_keys_and_values_are_the_references(drafted):
     rig, drafter, bound = drafted
     errors = sorted(chain_errors(rig, drafter))
-    print(errors)
     assert errors[0 if rig.spec.experts else -1] < bound, errors  # Rounding may swap two experts, and so end a match.
 
 
-def test_it_drafts_beside_another_request_and_no_text_changes(drafted):
-    rig = drafted[0]
-    jobs = [rig.job(random_tokens(rig.spec, length), count, NOISE) for length, count in ((9, 14), (2, 5))]
+def check_it_drafts_and_no_text_changes(rig, *lengths):
+    jobs = [rig.job(random_tokens(rig.spec, length), count, NOISE) for length, count in lengths]
     alone = [together(rig, [job])[0] for job in jobs]
     batches = list(rig.backend.decode(replace(jobs[0], speculate=True)))
-    assert sum(verdict.drafted for batch in batches for verdict in batch.verdicts) >= 7
+    assert sum(verdict.drafted for batch in batches for verdict in batch.verdicts) >= jobs[0].max_tokens // 2
     assert together(rig, [replace(job, speculate=True) for job in jobs]) == alone
+
+
+def test_it_drafts_beside_another_request_and_no_text_changes(drafted):
+    check_it_drafts_and_no_text_changes(drafted[0], (9, 14), (2, 5))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("shape", "format"), [("qwen3.5-9b", None), ("qwen3.5-35b-a3b", "fp8"), ("glm-4.7-flash", None)]
+)
+def test_so_it_does_at_published_widths(shape, format):
+    spec = replace(shortened(shape, 4), vocab=4096)
+    drafter = random_drafter(mtp_spec(spec), spec.vocab)
+    rig = Rig(quantise(RandomWeights(spec), format), CudaRuntime(), 2200, 2, drafter)
+    assert rig.backend.drafter, rig.backend.notes
+    check_it_drafts_and_no_text_changes(rig, (2000, 100), (30, 60))

@@ -104,9 +104,7 @@ def test_a_model_whose_layer_is_incomplete_runs_without_it_and_says_so(tmp_path,
         assert "mtp.norm.weight" in engine.info.note
 
 
-@pytest.mark.parametrize(
-    ("case", "names", "backend"), [("qwen3_5", QWEN, "monokernel"), ("glm4_moe_lite", GLM, "pytorch")]
-)
+@pytest.mark.parametrize(("case", "names", "backend"), [("glm4_moe_lite", GLM, "pytorch")])
 def test_a_backend_that_cannot_draft_with_it_does_not_read_it(tmp_path, monkeypatch, case, names, backend):
     monkeypatch.setattr("monokernel.weights.drafter_store.read_mtp", lambda *_: pytest.fail("it was read"))
     monkeypatch.setattr("monokernel.backends.select.check_available", lambda name: None)

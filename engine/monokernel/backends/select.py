@@ -46,8 +46,10 @@ def check_sharing(speculate: bool, max_batch: int | None) -> None:
 
 
 def drafts_with_mtp(name: str, spec: ModelSpec) -> bool:
-    """Only the pytorch backend's one-pass verifier does."""
-    return name in ("auto", "pytorch") and not torch.cuda.is_available() and packed.suits(spec, torch.device("cpu"))
+    """The kernel does, and on a CPU the pytorch backend's one-pass verifier."""
+    if name == "monokernel" or torch.cuda.is_available():
+        return name in ("auto", "monokernel")
+    return name in ("auto", "pytorch") and packed.suits(spec, torch.device("cpu"))
 
 
 def build(

@@ -85,7 +85,7 @@ class DrafterChoice:
 
     def _own_layer(self, model: Source, stored: Weights, usable: bool) -> DrafterWeights | None:
         if not usable:
-            self.note = "The model's MTP layer is not loaded: only a small dense model on a CPU drafts with one."
+            self.note = "The model's MTP layer is not loaded: without the kernel, only a small dense model drafts."
             return None
         try:
             return read_mtp(model, stored)

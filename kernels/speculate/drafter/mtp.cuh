@@ -12,6 +12,7 @@ DEVICE void load_taps(const State& state, const DraftVectors<D>& vectors) {
     value = ptx::from_bits(ptx::load_relaxed<1>(tap + ResidualRows::first(ptx::block()) + index).at[0]) *
             own_weight(vectors.tap_weights[0], index);
   });
+  sync_consumers();  // The catch-up's AttentionPlan is read next.
 }
 
 // As eagle_attention.

@@ -58,8 +58,8 @@ def _of_mixer(mixer: Mixer) -> Iterator[str]:
             or mixer.value_heads % 2
         ):
             yield (
-                "the kernel runs delta nets with a convolution, an even number of heads, and keys and values of 32, 64, "
-                f"96 or 128 channels; this model's {mixer.value_heads} have {mixer.key_dim} and {mixer.value_dim}"
+                "the kernel runs delta nets with a convolution, an even number of heads, and keys and values of 32, "
+                f"64, 96 or 128 channels; this model's {mixer.value_heads} have {mixer.key_dim} and {mixer.value_dim}"
             )
 
 

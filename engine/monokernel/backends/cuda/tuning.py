@@ -89,6 +89,8 @@ def tuning_for(spec: ModelSpec, gpu: Gpu, drafts: bool) -> Tuning:
         tuning = replace(tuning, whole_graph_tokens=0, fed_tokens=16, in_flight_kb=64)
         if tuning.prefetch_slots:  # A large model.
             tuning = replace(tuning, prefetch_slots=16, count_arrivals=True, multi_holds_addresses=True)
+    if not all(isinstance(kind.mixer, Attention) and kind.mixer.head_dim <= 128 for kind in spec.kinds):
+        tuning = replace(tuning, count_arrivals=False, quantised_depth=2)  # These mixers leave no register for either.
     if spec.experts.format if spec.experts else spec.layer_format:
         tuning = replace(tuning, window_columns=1024)  # Quantised weights leave fewer registers for the next window.
     if gpu.capability < (9, 0):  # So do Ampere and Ada, which keep less in uniform registers.

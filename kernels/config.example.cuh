@@ -199,7 +199,7 @@ using TargetMixer = Mixer0;  // Stands for any, where only what they all share m
 using Experts = Ffn0;  // A dense MLP counts as its only expert.
 __constant__ const u16 kLayersBefore[][1] = {{0}};
 using Head = Matrix<Dense, 49152, 2048, 0>;
-__constant__ const int kRopeStarts[] = {0};
+[[maybe_unused]] __constant__ const int kRopeStarts[] = {0};
 struct DraftMixer {
   static constexpr bool kRecurrent = false;
   static constexpr bool kLatent = false;

@@ -119,9 +119,10 @@ DEVICE void plan_drafter(const State& state) {
     DraftShared<D>& own = draft_shared<D>();
     const TokenTree& tree = shared().tree;
     const int root = lane() % kStepTokens, unseen = tree.nodes[root].position + 1 - own.caught_up[root];
-    const bool skips = lane() < state.launch.count && !tree.next_proposal && unseen < kRestSteps;
-    const u32 skipped = ptx::warp_add(skips ? tree.resting & 1 << root : 0);
-    const u32 sequences = tree.nodes[0].position + 1 >= tree.next_proposal ? state.launch.drafting & ~skipped : 0;
+    const bool proposes = tree.nodes[0].position + 1 >= tree.next_proposal;
+    const bool wanted = proposes && (tree.next_proposal > 0 || !(tree.resting >> root & 1));
+    const bool runs = lane() < state.launch.count && (wanted || unseen >= kRestSteps);
+    const u32 sequences = ptx::warp_or(runs << root) & state.launch.drafting;
     if (ptx::thread() == 0) own.sequences = sequences;
     announce_next<D>(sequences ? kCatchUp : kTargetStep);
   }

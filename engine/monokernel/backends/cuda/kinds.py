@@ -39,7 +39,7 @@ def declare(plan: Plan) -> list[str]:
     exponent = _exponent(plan, bool(spec.format or spec.head_format))
     lines += _target(plan, exponent)
     lines.append(f"using Head = {_matrix('head', plan.head, exponent)};")
-    lines.append(f"__constant__ const int kRopeStarts[] = {_listed(RopeLayout(spec).kernel_starts)};")
+    lines.append(f"[[maybe_unused]] __constant__ const int kRopeStarts[] = {_listed(RopeLayout(spec).kernel_starts)};")
     return lines + _drafter(plan)
 
 

@@ -89,8 +89,8 @@
 [[maybe_unused]] constexpr int kFaultSharedMemory = 3;
 [[maybe_unused]] constexpr int kRepackThreads = 256;
 [[maybe_unused]] constexpr int kRepackShares = 16;
-[[maybe_unused]] constexpr int kDeltaTokens = 16;
-[[maybe_unused]] constexpr int kDeltaSharedBytes = 18432;
+[[maybe_unused]] constexpr int kDeltaTokens = 12;
+[[maybe_unused]] constexpr int kDeltaSharedBytes = 14336;
 [[maybe_unused]] constexpr int kMoeThreads = 128;
 [[maybe_unused]] constexpr int kMoeShares = 4;
 [[maybe_unused]] constexpr int kMoeTiles = 2;

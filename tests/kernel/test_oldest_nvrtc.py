@@ -6,7 +6,7 @@ import pytest
 
 from monokernel.backends.cuda.plan import Plan, multi_token
 from monokernel.backends.cuda.probe import Gpu
-from monokernel.backends.cuda.source import decode_program, moe_prefill_program, repack_program
+from monokernel.backends.cuda.source import decode_program, delta_prefill_program, moe_prefill_program, repack_program
 from monokernel.learn.student import drafter_shape
 from monokernel.model.precision import quantised_spec
 from monokernel.model.presets import SHAPES
@@ -18,6 +18,7 @@ RTX_4090 = Gpu("RTX 4090", (8, 9), 128, 99 * 1024, 24 << 30)
 SMALL = Plan(SHAPES["smollm2-135m"], H100)
 DRAFTED = multi_token(SMALL, drafter_shape(SMALL.spec, 512))
 ROUTED = Plan(quantised_spec(SHAPES["gpt-oss-20b"], "int4"), RTX_4090)
+HYBRID, LATENT, GEMMA = (Plan(SHAPES[name], RTX_4090) for name in ("qwen3.5-9b", "glm-4.7-flash", "gemma-4-31b"))
 
 
 @pytest.mark.parametrize(
@@ -25,6 +26,10 @@ ROUTED = Plan(quantised_spec(SHAPES["gpt-oss-20b"], "int4"), RTX_4090)
     [
         pytest.param(DRAFTED, decode_program, id="multi-token, with a drafter and TMA"),
         pytest.param(ROUTED, decode_program, id="single-token, in int4, fp8 and mxfp4, on Ada"),
+        pytest.param(HYBRID, decode_program, id="a delta net, and gated attention"),
+        pytest.param(LATENT, decode_program, id="latent attention, and a shared expert"),
+        pytest.param(GEMMA, decode_program, id="wide heads, and output norms"),
+        pytest.param(HYBRID, delta_prefill_program, id="prefill of a delta net"),
         pytest.param(ROUTED, repack_program, id="repack"),
         pytest.param(ROUTED, moe_prefill_program, id="prefill of experts"),
     ],

@@ -24,9 +24,10 @@ run: $(INSTALLED)
 	$(BIN)/python app.py $(ARGS)
 
 # A file stays in one process, since its tests share compiled kernels, servers and browsers. In their own order the last
-# files are quick ones, so the processes end together.
+# files are quick ones, so the processes end together. Without kept bytecode, each would compile every test again.
 test: $(DEV_INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses=$(JOBS) --dist=loadfile --no-loadscope-reorder $(ARGS)
+	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest \
+		--numprocesses=$(JOBS) --dist=loadfile --no-loadscope-reorder $(ARGS)
 
 lint: $(DEV_INSTALLED)
 	$(BIN)/ruff check .

@@ -16,6 +16,10 @@ CLIPPED = """field => {
     const arrow = field.options ? 20 : 0;
     return pen.measureText(field.placeholder ?? field.selectedOptions[0].text).width + arrow > room;
 }"""
+SKIP_SEVEN_SECONDS = """() => {
+    const now = performance.now.bind(performance);
+    performance.now = () => now() + 7000;
+}"""
 
 
 def test_no_turn_is_lost(scripted):
@@ -141,6 +145,7 @@ def test_a_double_click_starts_once_and_every_wait_ends(scripted):
     tab.open_tab("Estimate")
     page.get_by_label("Context", exact=True).fill("1000")
     expect(page.locator("#estimate-result")).to_be_hidden()
+    page.evaluate(SKIP_SEVEN_SECONDS)  # Of the ten that the page allows a silent server.
     expect(page.locator("#status")).to_have_text("Not answering")
     expect(page.locator("#estimate-notice")).to_have_text("The server is not answering.")
     expect(tab.turns.locator(".state")).to_have_text("Interrupted: The server is not answering.")

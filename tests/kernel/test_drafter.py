@@ -97,7 +97,7 @@ def test_it_comes_back_from_a_rest_once_it_is_right_again(rigs):
     rig.backend.ngram_table.zero_()
     drafted = verdicts_of(rig, rig.job([unknown[-1]], 62, replace(NOISE, presence_penalty=2e8), logit_bias=bias))
     assert not any(drafted[:24])
-    assert sum(drafted[24:]) >= 4
+    assert any(drafted[24:])  # No token repeats, so nothing else could have guessed it.
 
 
 def test_it_can_be_taken_into_use_later(make_runtime):

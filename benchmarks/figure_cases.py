@@ -9,7 +9,10 @@ LLAMA, LARGE = Case("llama-3.2-1b"), Case("qwen2.5-coder-7b")
 CODER, OSS, OSS_LARGE = Case("qwen3-coder-30b-a3b"), Case("gpt-oss-20b"), Case("gpt-oss-120b")
 QWEN_FP8, QWEN_INT4 = replace(QWEN, weights="fp8"), replace(QWEN, weights="int4")
 CODER_FP8 = replace(CODER, weights="fp8")
-HYBRID = Case("qwen3.5-9b")
+HYBRID, DEVSTRAL, LATENT = Case("qwen3.5-9b"), Case("devstral-small-2"), Case("glm-4.7-flash")
+HYBRID_FP8, GEMMA_FP8, HYBRID_MOE_FP8 = (
+    Case(shape, weights="fp8") for shape in ("qwen3.5-27b", "gemma-4-31b", "qwen3.5-35b-a3b")
+)
 SAMPLINGS = ("--top-k 20 --top-p 0.8 --repetition-penalty 1.1", "--top-p 0.8")
 CONTEXTS, BATCHES = (2048, 4096, 8192, 16_384, 32_000), (2, 4, 8)
 # Routing that keeps to a few experts would be served from L2, and its speed would not count.
@@ -97,13 +100,10 @@ GROUPS: dict[str, list[list[Trial]]] = {
             Trial(HYBRID, 2, {"bandwidth_share": 0.88}),
             Trial(replace(HYBRID, context=2048), 1, {}, {"first_token_ms": 90}),
         ],
-        [Trial(Case("devstral-small-2"), 1, {"bandwidth_share": 0.88})],
-        *(
-            [Trial(Case(shape, weights="fp8"), 1, {"bandwidth_share": 0.85})]
-            for shape in ("qwen3.5-27b", "gemma-4-31b")
-        ),
-        [Trial(Case("glm-4.7-flash"), 2, rate(330) | EVEN_ROUTING)],
-        [Trial(Case("qwen3.5-35b-a3b", weights="fp8"), 2, rate(600) | EVEN_ROUTING)],
+        [Trial(DEVSTRAL, 1, {"bandwidth_share": 0.88})],
+        *([Trial(case, 1, {"bandwidth_share": 0.85})] for case in (HYBRID_FP8, GEMMA_FP8)),
+        [Trial(LATENT, 2, rate(330) | EVEN_ROUTING)],
+        [Trial(HYBRID_MOE_FP8, 2, rate(600) | EVEN_ROUTING)],
     ],
     "calculator": [
         *([short(replace(LLAMA, weights=weights))] for weights in ("fp8", "int4")),

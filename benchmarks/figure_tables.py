@@ -8,7 +8,13 @@ from figure_cases import (
     CODER,
     CODER_FP8,
     CONTEXTS,
+    DEVSTRAL,
+    GEMMA_FP8,
+    HYBRID,
+    HYBRID_FP8,
+    HYBRID_MOE_FP8,
     LARGE,
+    LATENT,
     LLAMA,
     OSS,
     OSS_LARGE,
@@ -30,7 +36,8 @@ from monokernel.model.precision import format_name
 from monokernel.model.presets import SHAPES
 
 CARD = "H100"
-_MODELS = (SMOL, LLAMA, QWEN, QWEN_FP8, QWEN_INT4, LARGE, CODER, CODER_FP8, OSS, OSS_LARGE)
+_DENSE = (SMOL, LLAMA, QWEN, QWEN_FP8, QWEN_INT4, LARGE, HYBRID, DEVSTRAL, HYBRID_FP8, GEMMA_FP8)
+_MODELS = (*_DENSE, CODER, CODER_FP8, HYBRID_MOE_FP8, LATENT, OSS, OSS_LARGE)
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]], words: int = 1) -> str:
@@ -87,6 +94,8 @@ def headline(figures: Figures) -> str:
         ["Llama-3.2-1B's shape", "Random, BF16", rates(LLAMA), ""],
         ["Qwen2.5-Coder-1.5B's shape", "Random, BF16 / int4", rates(QWEN, QWEN_INT4), ""],
         ["The same", "Random, fp8", rates(QWEN_FP8), f"{edit} on a synthetic edit"],
+        ["Qwen3.5-9B's shape", "Random, BF16", rates(HYBRID), ""],
+        ["Qwen3.5-35B-A3B's shape", "Random, fp8", rates(HYBRID_MOE_FP8), ""],
         ["Qwen3-Coder-30B-A3B's shape", "Random, BF16 / fp8", rates(CODER, CODER_FP8), ""],
         ["gpt-oss-120b's shape", "Random, MXFP4 experts", rates(OSS_LARGE), ""],
     ]
@@ -117,8 +126,8 @@ def details(figures: Figures) -> str:
         "Peak memory": (
             f"{cases[c]['peak_memory_bytes'] / 1e9:.1f} GB for {c.shape}" for c in (QWEN, LARGE, OSS_LARGE)
         ),
-        "First token of 2,048 prompt tokens, with experts": (
-            f"{_first_token(cases[replace(case, context=2048)])} for {case.shape}" for case in (CODER, OSS)
+        "First token of 2,048 prompt tokens": (
+            f"{_first_token(cases[replace(case, context=2048)])} for {case.shape}" for case in (HYBRID, CODER, OSS)
         ),
         "Load balance, as the effective number of experts": map(effective, routed),
         f"Sampling on {QWEN.shape}": (

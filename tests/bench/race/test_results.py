@@ -64,8 +64,9 @@ def test_an_unwritable_output_is_reported_before_the_model_loads(tmp_path):
 def test_the_shipped_recording_is_a_whole_h100_race():
     shipped = Race.read(UiSettings.recording)
     assert "H100" in shipped.device
-    assert shipped.model == "HuggingFaceTB/SmolLM2-135M-Instruct"
-    assert list(dict.fromkeys(lane.backend for lane in shipped.lanes)) == ["monokernel", "compiled", "transformers"]
+    assert shipped.model == "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+    assert list(dict.fromkeys(lane.backend for lane in shipped.lanes)) == ["monokernel", "transformers", "server"]
+    assert {"vLLM", "monokernel + learned drafter"} <= {lane.name for lane in shipped.lanes}
     for lane in shipped.lanes:
         by_timestamps = (len(lane.times) - 1) / (lane.times[-1] - lane.times[0])
         assert lane.tokens_per_second == pytest.approx(by_timestamps, rel=0.1)  # The host's clock and the device's.

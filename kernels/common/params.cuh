@@ -35,6 +35,7 @@ struct Sequence {
   float frequency_penalty;
   int eos[kMaxEos];  // Unused entries are -1.
   int long_rope;     // Whether the text is so long that it takes LongRoPE's other table.
+  int context;       // The positions that its caches have space for.
 };
 
 struct Launch {

@@ -27,7 +27,7 @@ class Sequence(ctypes.Structure):
         *_fields(c_int, "first end known predicted tapped vocab top_k"),
         *_fields(c_float, "temperature top_p min_p repetition_penalty presence_penalty frequency_penalty"),
         ("eos", c_int * MAX_EOS),
-        ("long_rope", c_int),
+        *_fields(c_int, "long_rope context"),
     )
 
 

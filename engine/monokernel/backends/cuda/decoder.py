@@ -96,11 +96,13 @@ class Decoder:
         launch.draft_depth = spare // max(1, len(drafting))
         for index, sequence in enumerate(sequences):
             records, drafts = self._records[index].ctypes.data, sequence in drafting
-            launch.sequences[index] = argument = sequence.argument(records, max_positions, drafts)
+            argument = sequence.argument(records, max_positions, drafts)
+            argument.context = context_of(self.plan.spec, sequence.cache)
+            launch.sequences[index] = argument
             launch.drafting |= drafts << index
             launch.first_drafting |= (argument.tapped > 0) << index
             if (
-                not argument.first < argument.end <= launch.context
+                not argument.first < argument.end <= argument.context
                 or not index < launch.step_tokens <= self.step_tokens
             ):
                 raise ValueError(f"sequence {index}, at positions {argument.first} to {argument.end}, does not fit")

@@ -42,8 +42,8 @@ struct Cached {
   DEVICE Cached(const State& state, const Node& node, const Schedule<A>& schedule, int layer, int head)
       : first(schedule.first), root(node.root_position()) {
     const Sequence& sequence = state.launch.sequences[node.sequence];
-    const u64 head_values = static_cast<u64>(state.launch.context + A::kDrafts * kMaxStepTokens) * A::kHeadDim;
-    u16* cache = A::kDrafts ? sequence.draft_cache : stack_in<A>(sequence.cache, state.launch.context);
+    const u64 head_values = static_cast<u64>(sequence.context + A::kDrafts * kMaxStepTokens) * A::kHeadDim;
+    u16* cache = A::kDrafts ? sequence.draft_cache : stack_in<A>(sequence.cache, sequence.context);
     keys = cache + (layers_before<typename A::Stack>(layer) * A::kCacheParts * A::kKvHeads + head) * head_values;
     values = keys + (A::kCacheParts - 1) * A::kKvHeads * head_values;  // A latent serves as both.
   }

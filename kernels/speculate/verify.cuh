@@ -50,8 +50,8 @@ DEVICE void compact_cache(const State& state, const Sequence& sequence, const No
   // Lanes that left this loop at different times would cost the whole kernel its proof that they run together.
   ROLLED for (int first = ptx::block() * 32; first < kAll; first += kBlocks * 32) {
     const int i = first + lane();
-    const u64 row = static_cast<u64>(i / kPieces) * state.launch.context + node.position;
-    u16* to = stack_in<A>(sequence.cache, state.launch.context) + row * kHeadDim + i % kPieces * 8;
+    const u64 row = static_cast<u64>(i / kPieces) * sequence.context + node.position;
+    u16* to = stack_in<A>(sequence.cache, sequence.context) + row * kHeadDim + i % kPieces * 8;
     Words<4> piece = {};
     ptx::load_relaxed_if(i < kAll, piece, to + (node.rank - node.depth) * kHeadDim);
     if (i < kAll) view<Words<4>>(to) = piece;

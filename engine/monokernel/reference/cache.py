@@ -81,3 +81,11 @@ def by_layer(spec: ModelSpec, positions: Mapping[PositionShape, Tensor], states:
 def context_of(spec: ModelSpec, cache: Tensor) -> int:
     """The positions that it has space for."""
     return cache.shape[-2] if cache.ndim > 1 else (len(cache) - 2 * spec.state_values) // max(spec.cached_values, 1)
+
+
+def copy_prefix(spec: ModelSpec, source: Tensor, target: Tensor, length: int) -> None:
+    """The first `length` positions, and the recurrent state as it is, between caches of any two capacities."""
+    if spec.state_values:
+        recurrent_state(spec, target).copy_(recurrent_state(spec, source))
+    for own, other in zip(*(stacked_positions(spec, cache).values() for cache in (target, source)), strict=True):
+        own[..., :length, :] = other[..., :length, :]

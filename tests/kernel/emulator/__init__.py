@@ -55,11 +55,10 @@ def compile_library(source):
 
 @cache
 def build(program):
-    grid = f"{program.blocks}, {program.threads}"
     struct = "Launch" if program.name == "decode" else program.name.title().replace("_", "")
-    runner = f"run_together({grid}, {program.shared_bytes}, absent"
+    runner = f"run_together({program.blocks}, {program.rows}, {program.threads}, {program.shared_bytes}, absent"
     if program.name == "repack":
-        runner = f"run_in_order({grid}"
+        runner = f"run_in_order({program.blocks}, {program.threads}"
     source = program.source + ENTRY.format(struct=struct, name=program.name, runner=runner)
     files = contents(KERNELS, "*.cuh"), contents(HERE, "*.h", "*.cuh", "*.cpp")
     key = (compiler_identity(), COMPILER, OPTIMISED, source, files)

@@ -1,5 +1,6 @@
 #include "fibers.h"
 
+#include <sched.h>
 #include <sys/mman.h>
 #include <ucontext.h>
 
@@ -36,9 +37,10 @@ struct Block {
 
 Fiber* current;
 static Context scheduler;
-static bool polled, trapped;
+static bool polled, polled_link, trapped;
 static size_t running;
 static std::function<void()> body;
+static std::vector<std::pair<unsigned*, unsigned>> stores;
 
 static int lane() { return current->thread & 31; }
 
@@ -146,6 +148,22 @@ void call_later(void (*work)(unsigned long long*), unsigned long long* argument)
   current->warp->block->pending.push_back([=] { work(argument); });
 }
 
+void store_later(unsigned* to, unsigned word) { stores.emplace_back(to, word); }
+unsigned load_from_link(const unsigned* from) {
+  polled_link = true;
+  return *static_cast<const volatile unsigned*>(from);
+}
+
+// Lands about one in `odds` of the stores that are on their way.
+static void land_stores(std::minstd_rand& random, unsigned odds) {
+  const auto lands = [&](const auto& store) {
+    if (random() % odds) return false;
+    *static_cast<volatile unsigned*>(store.first) = store.second;
+    return true;
+  };
+  stores.erase(std::remove_if(stores.begin(), stores.end(), lands), stores.end());
+}
+
 bool run_in_order(int blocks, int threads, Kernel kernel, const void* arguments) {
   Fiber fiber = {};
   current = &fiber;
@@ -188,7 +206,9 @@ static void give_turns(Warp& warp, int turns) {
   }
 }
 
-bool run_together(int count, int threads, int shared_bytes, int absent, Kernel kernel, const void* arguments) {
+bool run_together(int in_row, int rows, int threads, int shared_bytes, int absent, Kernel kernel,
+                  const void* arguments) {
+  const int count = in_row * rows;
   const size_t stack_bytes = count * threads * kStackBytes;
   char* stacks =
       static_cast<char*>(mmap(nullptr, stack_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
@@ -202,22 +222,29 @@ bool run_together(int count, int threads, int shared_bytes, int absent, Kernel k
     for (Warp& warp : block.warps) order.push_back(&warp);
     for (int thread = 0; thread < threads; thread++) {
       Warp& warp = block.warps[thread / 32];
-      warp.lanes[thread % 32] = {{}, index, thread, block.shared.data(), &warp};
+      warp.lanes[thread % 32] = {{}, index / in_row, index % in_row, thread, block.shared.data(), &warp};
       create(warp.lanes[thread % 32], stacks + (index * threads + thread) * kStackBytes);
     }
   }
   std::minstd_rand random(1);
   body = [=] { kernel(arguments); };
   trapped = false;
+  int round = 0, late_row = -1;
   for (running = order.size() * 32; running && !trapped;) {
     std::shuffle(order.begin(), order.end(), random);
-    for (Warp* warp : order) give_turns(*warp, random() % 24);
+    if (rows > 1 && round++ % 40 == 0) late_row = random() % (3 * rows);  // Now and then a whole rank falls behind.
+    for (Warp* warp : order) {
+      if (warp->lanes[0].row != late_row) give_turns(*warp, random() % 24);
+    }
+    land_stores(random, 2);
+    if (std::exchange(polled_link, false) && rows == 1) sched_yield();  // The other cards are threads.
     for (Block& block : blocks) {
       if (random() % 2) continue;
       for (const auto& work : block.pending) work();
       block.pending.clear();
     }
   }
+  land_stores(random, 1);
   munmap(stacks, stack_bytes);
   return !trapped && std::all_of(blocks.begin(), blocks.end(), [](Block& block) { return block.pending.empty(); });
 }

@@ -11,7 +11,7 @@ struct Context {
   void* saved[5];
 };
 struct Fiber : Context {
-  int block, thread;
+  int row, block, thread;
   void* shared;
   struct Warp* warp;
   unsigned word;  // What a shuffle or a reduction gave this lane,
@@ -67,11 +67,16 @@ unsigned long long nanoseconds();
 // A block's late work is done in the order in which it was asked for.
 void copy_later(void* to, const void* from, unsigned bytes);
 void call_later(void (*work)(unsigned long long*), unsigned long long* argument);
+// A store that leaves the card. Each takes its own time, so they land in any order.
+void store_later(unsigned* to, unsigned word);
+unsigned load_from_link(const unsigned* from);
 
 using Kernel = void (*)(const void* arguments);
 // For a kernel whose threads never wait for each other.
 bool run_in_order(int blocks, int threads, Kernel kernel, const void* arguments);
-// Returns whether every thread ended, with no trap and no copy still on its way. Block `absent` never starts.
-bool run_together(int blocks, int threads, int shared_bytes, int absent, Kernel kernel, const void* arguments);
+// Returns whether every thread ended, with no trap and no copy still on its way. Block `absent`, counted through all
+// rows, never starts.
+bool run_together(int blocks, int rows, int threads, int shared_bytes, int absent, Kernel kernel,
+                  const void* arguments);
 
 }  // namespace emulator

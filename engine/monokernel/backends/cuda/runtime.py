@@ -68,7 +68,8 @@ class CudaRuntime:
                 self._stream.wait_stream(current)
             try:
                 with self._cupy_stream if program.cooperative else self._borrowed(current):
-                    kernel((program.blocks,), (program.threads,), (by_value,), shared_mem=program.shared_bytes)
+                    grid = program.blocks, program.rows
+                    kernel(grid, (program.threads,), (by_value,), shared_mem=program.shared_bytes)
             except cupy.cuda.driver.CUDADriverError as error:
                 self.idle()
                 raise BackendError(f"{self.gpu.name} refused to launch {program.blocks} blocks: {error}") from error

@@ -36,6 +36,7 @@ class Program:
     shared_bytes: int = 0
     cooperative: bool = False
     options: tuple[str, ...] = _OPTIONS
+    rows: int = 1  # Of `blocks` each: the grid's second dimension.
 
 
 def decode_program(plan: Plan) -> Program:

@@ -8,7 +8,7 @@ A short prompt would still wait on the host for that, so from position 0 it has 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import pairwise
-from threading import Event
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -42,6 +42,12 @@ TapReader = Callable[[int, Tensor], None]
 Snapshots = Mapping[int, Tensor]  # By a number of tokens, space for the recurrent state that has passed just those.
 
 
+class Stop(Protocol):
+    """Such as an Event. It is asked before each layer."""
+
+    def is_set(self) -> bool: ...
+
+
 class Prefill:
     def __init__(
         self, model: PackedModel, rope: Tensor, runtime: Runtime, progress: Progress, taps: Sequence[int] = ()
@@ -50,7 +56,8 @@ class Prefill:
         spec, device = model.plan.spec, rope.device
         self._model, self._rope, self._ropes, self.taps = model, rope, RopeLayout(spec), tuple(taps)
         sizes = [size for before, size in zip((0, *_SIZES), _SIZES, strict=False) if before < len(rope)]
-        most = sizes[-1]
+        self.chunk_tokens = most = sizes[-1]
+        self._size = self._next_layer = 0  # Of the chunk that is in the buffers.
         self._residual = torch.zeros(most, spec.hidden, device=device)
         self._tapped = torch.zeros(most, len(taps), spec.hidden, device=device)
         self._angles = rope.new_zeros(most, self._ropes.pairs, 2)
@@ -80,20 +87,25 @@ class Prefill:
     @torch.inference_mode()  # The host, not the GPU, sets the time of a short prompt.
     def run(
         self,
-        tokens: Sequence[int],
+        tokens: Sequence[int] | Tensor,
         cache: Tensor,
         start: int,
-        cancelled: Event,
+        stop: Stop,
         read_taps: TapReader | None = None,
         snapshots: Snapshots | None = None,
         long_rope: bool = False,
+        resume: bool = False,
     ) -> int:
-        """Adds `tokens` at positions from `start`. Returns how many were added: all, unless cancelled."""
-        most = len(self._residual)
-        ids = torch.tensor(tokens, device=cache.device)
-        for done in range(0, len(tokens), most):
-            size = self._begin(chunk := ids[done : done + most], start + done, long_rope)
-            if not self._run_chunk(len(chunk), size, cache, start + done, cancelled, snapshots or {}):
+        """Adds `tokens` at positions from `start`. Returns how many were added: all, unless stopped.
+
+        To `resume` is to go on at the layer where the last call stopped, with the tokens that it did not add.
+        """
+        ids = torch.as_tensor(tokens, device=cache.device)
+        for done in range(0, len(tokens), self.chunk_tokens):
+            chunk = ids[done : done + self.chunk_tokens]
+            if done or not resume:
+                self._size, self._next_layer = self._begin(chunk, start + done, long_rope), 0
+            if not self._run_chunk(len(chunk), self._size, cache, start + done, stop, snapshots or {}):
                 return done
             if read_taps:
                 read_taps(start + done, self._tapped[: len(chunk)])
@@ -116,10 +128,10 @@ class Prefill:
             self.experts.expect(count)
         return min(size for size in self._halves if size >= count)
 
-    def _run_chunk(
-        self, count: int, size: int, cache: Tensor, start: int, cancelled: Event, snapshots: Snapshots
-    ) -> bool:
-        if start == 0 and size in self._wholes and not cancelled.is_set():
+    def _run_chunk(self, count: int, size: int, cache: Tensor, start: int, stop: Stop, snapshots: Snapshots) -> bool:
+        if start == 0 and size in self._wholes:
+            if stop.is_set():
+                return False
             self._residual[count:size] = 0  # Attention weighs later positions by 0, which would not hide a NaN.
             self._wholes[size]()
             cache[..., :count, :] = self._own_cache[..., :count, :]
@@ -130,8 +142,9 @@ class Prefill:
             for end, state in snapshots.items()
             if start < end <= start + count
         }
-        for index, own in enumerate(layer_caches(spec, cache)):
-            if cancelled.is_set():
+        for index, own in enumerate(layer_caches(spec, cache)[self._next_layer :], self._next_layer):
+            if stop.is_set():
+                self._next_layer = index
                 return False
             self._layer(index, own, start, count, self._halves[size], {end: each[index] for end, each in parts.items()})
             if self._pacer:

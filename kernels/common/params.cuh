@@ -59,7 +59,6 @@ struct Launch {
   u64* stop;                   // Host memory: the host sets it to end the launch.
   u64* fault;                  // Host memory: the kernel sets it before it traps.
   u64 budget_ns;               // The launch ends with the first step after this long.
-  int context;
   int step_tokens;        // The most tokens in a step, up to kStepTokens.
   int opening_threshold;  // What drafting at all must be expected to gain, in tokens times kCertain,
   int draft_threshold;    // each draft,

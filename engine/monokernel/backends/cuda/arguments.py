@@ -39,7 +39,7 @@ class Launch(ctypes.Structure):
         *_fields(c_void_p, "draft_log routed trace draft_streams draft_vectors draft_embedding draft_rope draft_ids"),
         *_fields(c_void_p, "stop fault"),
         ("budget_ns", c_uint64),
-        *_fields(c_int, "context step_tokens opening_threshold draft_threshold later_threshold"),
+        *_fields(c_int, "step_tokens opening_threshold draft_threshold later_threshold"),
         *_fields(c_int, "drafting first_drafting draft_depth"),
         ("pass_threshold", c_float),
         ("count", c_int),

@@ -83,7 +83,6 @@ class Decoder:
             stop=self._flags.ctypes.data,
             fault=self._flags[1:].ctypes.data,
             budget_ns=self.budget_ns,
-            context=context_of(self.plan.spec, sequences[0].cache),
             step_tokens=step_tokens or self.step_tokens,
             opening_threshold=thresholds.opening,
             draft_threshold=thresholds.each,

@@ -8,6 +8,8 @@
 [[maybe_unused]] constexpr bool kRouted = false;
 [[maybe_unused]] constexpr bool kDrafter = true;
 [[maybe_unused]] constexpr int kBlocks = 128;
+[[maybe_unused]] constexpr int kRanks = 1;
+[[maybe_unused]] constexpr int kCardRanks = 1;
 [[maybe_unused]] constexpr bool kHoldsAddresses = true;
 [[maybe_unused]] constexpr bool kShortOfRegisters = false;
 [[maybe_unused]] constexpr int kStreamAlignment = 256;

@@ -32,6 +32,8 @@ class Plan:
     gpu: Gpu
     changes: Mapping[str, Any] = field(default_factory=dict)  # To the tuning, for tests and experiments.
     traced: bool = False
+    ranks: int = 1  # With several, `spec` is one rank's share,
+    card_ranks: int = 1  # and this many divide each card's SMs.
     # Neither of these changes the streams, or any bit of the logits.
     step_tokens: int = 1  # The most tokens in a step.
     drafter: DrafterSpec | None = None

@@ -115,6 +115,8 @@ def _config(plan: Plan, own: Mapping[str, float]) -> str:
         "routed": plan.spec.experts is not None,
         "drafter": plan.drafter is not None,
         "blocks": plan.blocks,
+        "ranks": plan.ranks,
+        "card_ranks": plan.card_ranks,
         "holds_addresses": holds,
         # Older cards keep less in uniform registers, and the multi-token kernel has two copies of every stage.
         "short_of_registers": older or (plan.step_tokens > 1 and not holds),

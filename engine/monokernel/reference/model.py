@@ -1,6 +1,6 @@
 """The forward pass. It rounds where the kernel does: products take 16-bit inputs, and the residual stays FP32."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 
 import torch
@@ -79,7 +79,15 @@ def attend_heads(
 
 
 def add_attention(spec: LayerSpec, layer: Layer, residual: Tensor, mixed: Tensor) -> Tensor:
-    output = F.linear(mixed.flatten(1), layer.out, layer.out_bias)
+    return join_attention(spec, layer, residual, attention_output(layer, mixed))
+
+
+def attention_output(layer: Layer, mixed: Tensor) -> Tensor:
+    """Before any norm, so the ranks' add up to the whole layer's."""
+    return F.linear(mixed.flatten(1), layer.out, layer.out_bias)
+
+
+def join_attention(spec: LayerSpec, layer: Layer, residual: Tensor, output: Tensor) -> Tensor:
     return residual + norm_if_any(output, layer.attention_out_norm, spec.rms_eps)
 
 
@@ -94,12 +102,23 @@ def add_mlp(
 
     `inputs` gains what "gate_up", "down" and the "experts" read.
     """
+    return join_mlp(spec, layer, residual, mlp_outputs(spec, layer, residual, mix, inputs))
+
+
+def mlp_outputs(
+    spec: LayerSpec,
+    layer: Layer,
+    residual: Tensor,
+    mix: Callable[..., Tensor] | None = None,
+    inputs: dict[str, Tensor] | None = None,
+) -> list[Tensor]:
+    """As `attention_output`. There is one, but experts that are `apart` come after the shared expert's."""
     eps, experts, inputs = spec.rms_eps, spec.experts, {} if inputs is None else inputs
     x = inputs["gate_up"] = rms_norm(residual, layer.mlp_norm, eps).to(layer.out.dtype)
     outputs = []
     if dense := spec.dense:
         inputs["down"] = activate(dense, F.linear(x, layer.gate_up, layer.gate_up_bias))
-        outputs.append(norm_if_any(F.linear(inputs["down"], layer.down, layer.down_bias), layer.shared_out_norm, eps))
+        outputs.append(F.linear(inputs["down"], layer.down, layer.down_bias))
     if experts:
         assert mix is not None
         assert layer.router is not None
@@ -108,9 +127,17 @@ def add_mlp(
         if experts.apart:
             own = inputs["experts"] = rms_norm(residual, layer.experts_norm, eps).to(x.dtype)
             scored = rms_norm(residual, layer.router_norm, eps).to(x.dtype)
-            outputs.append(rms_norm(mix(own, scored=scored), layer.experts_out_norm, eps))
-        else:
-            outputs.append(mix(x))
+            return [*outputs, mix(own, scored=scored)]
+        outputs.append(mix(x))
+    return [sum(outputs[1:], outputs[0])]
+
+
+def join_mlp(spec: LayerSpec, layer: Layer, residual: Tensor, outputs: Sequence[Tensor]) -> Tensor:
+    eps = spec.rms_eps
+    if spec.experts and spec.experts.apart:
+        *shared, routed = outputs
+        outputs = [rms_norm(each, layer.shared_out_norm, eps) for each in shared]
+        outputs.append(rms_norm(routed, layer.experts_out_norm, eps))
     residual = residual + norm_if_any(sum(outputs[1:], outputs[0]), layer.mlp_out_norm, eps)
     return residual if layer.residual_scale is None else residual * layer.residual_scale
 

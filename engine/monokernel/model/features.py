@@ -29,6 +29,7 @@ class Feature(StrEnum):
     SIGMOID_ROUTING = "sigmoid routing"
     GROUPED_ROUTING = "grouped routing"
     EXPERTS_APART = "experts with norms of their own"
+    LANES = "lanes with delayed communication"
 
 
 def features(spec: ModelSpec) -> list[Feature]:

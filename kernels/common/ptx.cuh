@@ -34,6 +34,7 @@ DEVICE int block_afresh() {
   return index;
 }
 DEVICE int block() { return kShortOfRegisters ? block_afresh() : blockIdx.x; }
+DEVICE int grid_row() { return blockIdx.y; }
 DEVICE u32 shared_address(const void* p) { return static_cast<u32>(__cvta_generic_to_shared(p)); }
 // On Hopper the address holds the block's rank in its cluster, which takes some 30 cycles to fetch, again and again.
 // With no clusters it is a constant, and the kernel checks that as it starts.
@@ -196,6 +197,17 @@ DEVICE void store_host(u64* to, u64 value) {
   asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(to), "l"(value) : "memory");
 }
 DEVICE void fence_host() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
+
+// Memory that other cards write, here or on the host. `word` stays as it is unless `wanted`.
+DEVICE void load_system_if(u32 wanted, u32& word, const u32* from) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; @p ld.relaxed.sys.global.u32 %0, [%1];}"
+               : "+r"(word)
+               : "l"(from), "r"(wanted)
+               : "memory");
+}
+DEVICE void store_system(u32* to, u32 word) {
+  asm volatile("st.relaxed.sys.global.u32 [%0], %1;" ::"l"(to), "r"(word) : "memory");
+}
 
 // Orders this thread's ordinary accesses to shared memory before TMA's later ones.
 DEVICE void fence_proxy_async() {

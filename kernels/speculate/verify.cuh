@@ -12,7 +12,8 @@ DEVICE void report(const Sequence& sequence, int position, const Candidate& choi
   const u64 verdict = drafted * kMaxStepTokens + predicted;
   const u64 ticks = ptx::nanoseconds() / kTickNs;
   const u64 record = (ticks * 2 * kMaxStepTokens + verdict) << kTokenBits | entry;
-  ptx::store_host(sequence.records + (position - sequence.first), record);
+  // Only the first rank has records.
+  if (kRanks == 1 || sequence.records) ptx::store_host(sequence.records + (position - sequence.first), record);
   if (position + 1 >= sequence.known) sequence.text[position + 1] = choice.id();
 }
 

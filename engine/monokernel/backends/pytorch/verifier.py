@@ -28,6 +28,10 @@ class Verifier:
         self._rows: list[_Row] = []
         self._row = 0  # That of the last token taken.
 
+    def move(self, cache: Tensor) -> None:
+        """Goes on in a cache that holds the same positions. What is left of the last step's tree is run again."""
+        self._cache, self._rows = cache, []
+
     @torch.inference_mode()
     def prefill(self, tokens: Sequence[int], end: int) -> Tensor:
         """The residuals of the prompt's next tokens, up to `end`."""

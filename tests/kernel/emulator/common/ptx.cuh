@@ -19,6 +19,7 @@ inline int thread() { return emulator::current->thread; }
 inline int uniform_warp() { return thread() / 32; }
 inline int block() { return emulator::current->block; }
 inline int block_afresh() { return block(); }
+inline int grid_row() { return emulator::current->row; }
 inline void* shared_memory() { return emulator::current->shared; }
 inline bool shared_memory_is_in_place() { return true; }
 
@@ -115,6 +116,10 @@ inline void prefetch_line(const void* from) { static_cast<void>(*static_cast<con
 inline u64 load_host(const u64* from) { return *static_cast<const volatile u64*>(from); }
 inline void store_host(u64* to, u64 value) { *static_cast<volatile u64*>(to) = value; }
 inline void fence_host() {}
+inline void load_system_if(u32 wanted, u32& word, const u32* from) {
+  if (wanted) word = emulator::load_from_link(from);
+}
+inline void store_system(u32* to, u32 word) { emulator::store_later(to, word); }
 inline void fence_proxy_async() {}
 
 struct Barrier {

@@ -87,3 +87,14 @@ def test_slabs_do_not_change_the_result(method, monkeypatch):
     whole = METHODS[method](values).dequantise()
     monkeypatch.setitem(matrix._SLAB_VALUES, "cpu", 1000)
     assert torch.equal(METHODS[method](values).dequantise(), whole)
+
+
+def test_a_matrix_is_cut_between_rows_and_between_groups():
+    matrix = int4.round_to_nearest(torch.randn(6, 200).bfloat16())
+    whole, swapped = matrix.dequantise(), torch.arange(128).roll(64)
+    assert torch.equal(matrix.take_rows(torch.tensor([4, 1])).dequantise(), whole[[4, 1]])
+    for columns in (slice(64, 128), slice(128, None), swapped):
+        assert torch.equal(matrix.take_columns(columns).dequantise(), whole[:, columns])
+    for columns in (slice(32, 96), slice(32)):
+        with pytest.raises(ValueError, match="runs of 64 columns"):
+            matrix.take_columns(columns)

@@ -7,6 +7,10 @@ from functools import cached_property
 from math import prod
 from typing import Any, Literal, Self
 
+from .formats import GROUP as GROUP
+from .formats import MX_GROUP as MX_GROUP
+from .formats import Format as Format
+from .formats import matrix_bytes as matrix_bytes
 from .mixers import Attention as Attention
 from .mixers import DeltaNet, Mixer, VectorShapes, sized
 from .mixers import Rope as Rope
@@ -14,11 +18,7 @@ from .mixers import Shapes as Shapes
 from .tensor_names import LLAMA_NAMES, TensorNames
 
 Dtype = Literal["bfloat16", "float16", "float32"]
-Format = Literal["fp8", "int4", "mxfp4"]  # Only experts come in MXFP4.
 
-GROUP = 64  # Columns of a quantised matrix that share a scale,
-MX_GROUP = 32  # but in MXFP4.
-GROUP_BYTES: dict[Format, int] = {"fp8": 66, "int4": 36, "mxfp4": 34}  # GROUP codes, with scales and zero points.
 CLAMPED_GATE_SLOPE = 1.702
 NEVER_QUANTISED = ("router", "k_up", "v_up")
 
@@ -140,6 +140,8 @@ class ModelSpec:
     widened_from: str | None = None  # What quantised weights are stored as, where the kernel has no such format.
     embedding_scale: float = 1.0  # It is rounded to the embedding's dtype first.
     softcap: float | None = None  # Logits become softcap * tanh(logit / softcap).
+    kv_format: Literal["fp8"] | None = None  # Of the KV cache. None is 16 bits. `model.kv.with_kv` sets it.
+    rewind: int = 4096  # Positions that a windowed layer keeps beyond its window, so that its cache can be cut back.
 
     def __post_init__(self) -> None:
         nets = {kind.mixer for kind in self.kinds if isinstance(kind.mixer, DeltaNet)}
@@ -252,7 +254,3 @@ class ModelSpec:
         """Cached keys and values that a decode step at `position` reads."""
         mixers = (layer.mixer for layer in self.layers)
         return sum(min(position + 1, mixer.window or position + 1) * mixer.cached_values for mixer in mixers)
-
-
-def matrix_bytes(values: int, format: Format | None, value_bytes: int = 2) -> int:
-    return values * GROUP_BYTES[format] // GROUP if format else values * value_bytes

@@ -1,7 +1,6 @@
 """Holds a model in the kernel's layout, and lends one layer at a time, without its experts, back to PyTorch."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from math import ceil, prod
 
 import torch
@@ -35,7 +34,8 @@ class Unpacked:
 
 
 class PackedModel:
-    def __init__(self, weights: Weights, plan: Plan, runtime: Runtime, progress: Progress) -> None:
+    def __init__(self, weights: Weights, plan: Plan, runtime: Runtime, progress: Progress, rank: int = 0) -> None:
+        """Of several GPUs, number `rank` holds its share of the LM head's rows."""
         spec, device, layers = plan.spec, runtime.device, len(plan.spec.layers)
         self.plan, self._device = plan, device
         self.dtype: torch.dtype = getattr(torch, plan.dtype)
@@ -46,17 +46,17 @@ class PackedModel:
 
         # The head goes first, so that its plain copy is gone before the embedding arrives.
         self.sampled_ids = slice(0, spec.vocab, ceil(spec.vocab / _SAMPLED_ROWS))  # Their rows stay, for checking.
+        self._head_rows = slice(rank * plan.head.rows, (rank + 1) * plan.head.rows)
         if isinstance(weights, QuantisedWeights) and spec.head_format:
             head = weights.quantised_head(device, self.dtype)
-            self._move(plain_codes({"head": head}, {"head": plan.head.shape}), layers, pack=True)
-            self.sampled_head = replace(
-                head, codes=head.codes[self.sampled_ids], scales=head.scales[self.sampled_ids]
-            ).dequantise()
-            del head
+            own = {"head": head.take_rows(self._head_rows)}
+            self._move(plain_codes(own, {"head": plan.head.shape}), layers, pack=True)
+            self.sampled_head = head.take_rows(self.sampled_ids).dequantise()
+            del head, own
         elif not spec.tied:
             self._pack_head(padded(weights.head(device, self.dtype), plan.hidden))
         self.embedding = padded(weights.embedding(device, self.dtype), plan.hidden)
-        if spec.tied:
+        if spec.tied and not spec.head_format:
             self._pack_head(self.embedding)
 
         self.unpacked = [Unpacked(kind, plan, self.embedding) for kind in plan.kinds]
@@ -78,7 +78,9 @@ class PackedModel:
         return unpacked.layer
 
     def _pack_head(self, head: Tensor) -> None:
-        self._move([head], len(self.plan.spec.layers), pack=True)
+        own = head[self._head_rows]
+        missing = self.plan.head.rows - len(own)
+        self._move([F.pad(own, (0, 0, 0, missing)) if missing else own], len(self.plan.spec.layers), pack=True)
         self.sampled_head = head[self.sampled_ids, : self.plan.spec.hidden].clone()
 
     def _pack_layer(self, weights: Weights, index: int) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from math import ceil, prod
 
-from ...model.spec import GROUP, GROUP_BYTES, Format
+from ...model.formats import ENCODINGS, GROUP, Format
 from .tuning import Tuning
 
 TILE_ROWS, PART_COLUMNS = 16, 32
@@ -34,7 +34,8 @@ class Matrix:
         if not self.format:
             return 2 * (blocks * self.max_rows(blocks) if self.heads else self.rows) * self.columns
         runs, longer = divmod(self.rows // self.run, blocks)
-        short, long = (round_up(round_up(n * self.run, 2) * GROUP_BYTES[self.format], 16) for n in (runs, runs + 1))
+        each = int(ENCODINGS[self.format].tile_bytes)
+        short, long = (round_up(round_up(n * self.run, 2) * each, 16) for n in (runs, runs + 1))
         return self.columns // GROUP * (longer * long + (blocks - longer) * short)
 
 

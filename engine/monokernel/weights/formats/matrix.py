@@ -1,13 +1,13 @@
 """The one form of every quantised matrix that the kernel holds, whoever quantised it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...model.spec import GROUP, MX_GROUP, Format
+from ...model.formats import ENCODINGS, GROUP, MX_GROUP, Format
 
 __all__ = ["GROUP", "SCALE_LIMIT", "Format", "Quantised", "e2m1", "group_count", "grouped", "slabs", "stack"]
 
@@ -26,6 +26,39 @@ class Quantised:
     codes: Tensor  # uint8 [rows, columns]: an E4M3 byte that is never NaN, a value from 0 to 15, or an E2M1 nibble.
     scales: Tensor  # BF16 or FP16 [rows, groups], smaller than SCALE_LIMIT in size. Wider scales are repeated.
     zeros: Tensor | None = None  # int4 only: uint8 [rows, groups], from 0 to 16.
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.codes.shape[0], self.codes.shape[1]
+
+    @property
+    def column_multiple(self) -> int:
+        return ENCODINGS[self.format].column_multiple
+
+    @property
+    def parts(self) -> list[Tensor]:
+        """The tensors that it has, in the order of its fields."""
+        return [part for part in vars(self).values() if isinstance(part, Tensor)]
+
+    def take_rows(self, rows: slice | Tensor) -> "Quantised":
+        return self._with(lambda part: part[rows])
+
+    def take_columns(self, columns: slice | Tensor) -> "Quantised":
+        """In whole runs of `column_multiple`, of which the matrix's last may be short."""
+        width, total = self.column_multiple, self.shape[1]
+        taken = torch.arange(total, device=self.codes.device)[columns]
+        runs = taken[::width] // width
+        whole = (runs[:, None] * width + torch.arange(width, device=runs.device)).flatten()
+        if not torch.equal(taken, whole[: len(taken)]) or (len(taken) % width and taken[-1] + 1 < total):
+            raise ValueError(f"a matrix in {self.format} is cut only between runs of {width} columns")
+
+        def of_runs(part: Tensor) -> Tensor:
+            return torch.unflatten(part, 1, (-(-total // width), -1))[:, runs].flatten(1)
+
+        return self._with(lambda part: part[:, columns] if part is self.codes else of_runs(part))
+
+    def _with(self, change: Callable[[Tensor], Tensor]) -> "Quantised":
+        return Quantised(self.format, *map(change, self.parts))
 
     def dequantise(self) -> Tensor:
         """float(code) * scale or (code - zero) * scale, rounded once to the scales' dtype, as in the kernel."""

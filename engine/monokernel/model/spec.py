@@ -11,6 +11,7 @@ from .formats import GROUP as GROUP
 from .formats import MX_GROUP as MX_GROUP
 from .formats import Format as Format
 from .formats import matrix_bytes as matrix_bytes
+from .lanes import Lanes
 from .mixers import Attention as Attention
 from .mixers import DeltaNet, Mixer, VectorShapes, sized
 from .mixers import Rope as Rope
@@ -142,6 +143,7 @@ class ModelSpec:
     softcap: float | None = None  # Logits become softcap * tanh(logit / softcap).
     kv_format: Literal["fp8"] | None = None  # Of the KV cache. None is 16 bits. `model.kv.with_kv` sets it.
     rewind: int = 4096  # Positions that a windowed layer keeps beyond its window, so that its cache can be cut back.
+    lanes: Lanes | None = None  # The layers' specs then hold all lanes' matrices, joined.
 
     def __post_init__(self) -> None:
         nets = {kind.mixer for kind in self.kinds if isinstance(kind.mixer, DeltaNet)}

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from math import prod
 from pathlib import Path
 
 import torch
@@ -82,7 +83,7 @@ class Checkpoint:
         return stored + 1 if self.spec.names.zero_centred_norms else stored
 
     def head(self, device: torch.device, dtype: torch.dtype) -> Tensor:
-        return self._copy(f"{self.spec.names.head}.weight", device, dtype)
+        return self._copy(f"{self.spec.names.head}.weight", device, dtype).flatten(0, -2)
 
     def _copy(self, name: str, device: torch.device, dtype: torch.dtype) -> Tensor:
         """Never a view, so that a running model does not depend on its files."""
@@ -107,7 +108,8 @@ def expected_tensors(spec: ModelSpec, names: Names) -> Iterator[tuple[str, Shape
     for index in range(len(spec.layers)):
         yield from names.vectors(index).values()
     yield f"{spec.names.final_norm}.weight", (spec.hidden,)
-    yield f"{spec.names.head}.weight", (spec.vocab, spec.hidden)
+    runs = (spec.lanes.count,) if spec.lanes and spec.lanes.head == "split" else ()
+    yield f"{spec.names.head}.weight", (*runs, spec.vocab // prod(runs), spec.hidden)
 
 
 def _check(expected: Iterator[tuple[str, Shape]], tensors: Mapping[str, Stored], folder: Path, head: str) -> None:

@@ -32,7 +32,7 @@ from ...weights.base import MATRICES, Layer, Weights
 from ..ngram.proposer import MAX_STEP_TOKENS
 
 _MOST_PARAMETERS = 2_000_000_000  # Packing takes about ten seconds for each billion.
-_UNVERIFIED = {Feature.LATENT_ATTENTION, Feature.LONG_ROPE}  # No dense model that small has either.
+_UNVERIFIED = {Feature.LATENT_ATTENTION, Feature.LONG_ROPE, Feature.LANES}  # `step` does not run these.
 _FEWEST_ROWS = 3  # FBGEMM adds in another order for one or two.
 _LARGEST = torch.finfo(torch.float16).max
 _GRAIN = 32_768  # Past this many values PyTorch splits a SiLU between threads, and rounds otherwise at the cuts.

@@ -125,6 +125,7 @@ struct Mixer0 {
   static constexpr bool kVFromK = false;
   static constexpr bool kQueryGrowth = false;
   static constexpr int kRopeDim = 64;
+  static constexpr int kCentredPairs = 0;
   static constexpr float kRmsEps = 1e-05f;
   static constexpr int kIndex = 2;
   static constexpr int kCount = 24;
@@ -225,6 +226,7 @@ struct DraftMixer {
   static constexpr bool kVFromK = false;
   static constexpr bool kQueryGrowth = false;
   static constexpr int kRopeDim = 64;
+  static constexpr int kCentredPairs = 0;
   static constexpr float kRmsEps = 1e-06f;
   static constexpr int kIndex = 0;
   static constexpr int kCount = 24;

@@ -4,6 +4,8 @@ from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from math import prod
 
+from .kv import WIDENED_VALUES, held_values, value_bytes
+from .mixers import Attention, Mixer
 from .spec import ModelSpec
 
 _SPARE_BYTES = 600 << 20  # For prefill's activations and the libraries' workspaces,
@@ -13,8 +15,8 @@ _CONTEXT_STEP = 256  # A suggested context is a multiple of this.
 
 
 def cache_bytes(spec: ModelSpec, context: int) -> int:
-    """One conversation's keys, values and recurrent states. A layer with a window keeps the whole context too."""
-    return 2 * spec.cached_values * context + 4 * spec.state_values * (1 + MOST_SNAPSHOTS)
+    """One conversation's keys, values and recurrent states."""
+    return value_bytes(spec) * held_values(spec, context) + 4 * spec.state_values * (1 + MOST_SNAPSHOTS)
 
 
 def working_bytes(spec: ModelSpec) -> int:
@@ -29,7 +31,19 @@ def prefill_bytes(dense_values: int, routed: bool) -> int:
 
 def kernel_bytes(spec: ModelSpec, context: int) -> int:
     """The least in which the kernel serves one request."""
-    return spec.weight_bytes + cache_bytes(spec, context) + working_bytes(spec)
+    return spec.weight_bytes + cache_bytes(spec, context) + working_bytes(spec) + context_bytes(spec, context)
+
+
+def context_bytes(spec: ModelSpec, context: int) -> int:
+    """What grows with the longest text, beside its cache: RoPE's tables, and prefill's 16-bit copy of FP8 keys."""
+    pairs = sum(len(rope.frequencies) + len(rope.long_frequencies) + bool(rope.query_growth) for rope in spec.ropes)
+    mixers = [layer.mixer for layer in spec.layers] if spec.kv_format else []
+    widened = (min(own.cached_values * context, max(WIDENED_VALUES, _head_values(own) * context)) for own in mixers)
+    return 8 * pairs * context + 2 * max(widened, default=0)
+
+
+def _head_values(mixer: Mixer) -> int:
+    return 2 * mixer.head_dim if isinstance(mixer, Attention) else mixer.cached_values
 
 
 def remedy(

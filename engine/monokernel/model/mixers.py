@@ -38,6 +38,7 @@ class Attention:
     gated: bool = False  # Each channel of the output is multiplied by the sigmoid of its gate.
     v_norm: bool = False  # Each head's values get an RMSNorm without weights.
     v_from_k: bool = False  # There are no value rows: the values are the keys before their norm and RoPE.
+    centred_pairs: int = 0  # After RoPE, this many of a key's last pairs of channels have their bias taken off again.
 
     state_values: ClassVar[int] = 0
 

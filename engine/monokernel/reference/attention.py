@@ -4,8 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..model.kv import WIDENED_VALUES
 from ..model.spec import Attention, LayerSpec
 from ..weights.base import Layer
+from .cache import FP8, as_stored, joined, read_positions, write_positions
 from .norm import rms_norm
 from .rope import rotate
 
@@ -29,6 +31,11 @@ def split_heads(spec: LayerSpec, layer: Layer, projected: Tensor, rope: Tensor) 
     qk = rotate(qk, rope)
     if mixer.rope.query_growth:
         qk[: mixer.heads] *= rope[:, -1, :1]
+    if mixer.centred_pairs:
+        assert layer.qkv_bias is not None
+        biases = layer.qkv_bias[mixer.q_dim :][: mixer.kv_dim].view(mixer.kv_heads, 1, 2, -1)
+        keys = torch.unflatten(qk[mixer.heads :], -1, (2, -1))
+        keys[..., -mixer.centred_pairs :] -= biases[..., -mixer.centred_pairs :]
     turned.copy_(qk)
     if mixer.v_norm:
         new[1] = rms_norm(new[1], None, spec.rms_eps)
@@ -51,22 +58,44 @@ def attend(
     scale: float | None = None,
 ) -> Tensor:
     """Append `new` to a layer's cache at position `start`, and attend in the queries' dtype: [token, head, channel]."""
+    end, first = start + queries.shape[1], max(0, start + 1 - window) if window else 0
+    if end > cache.shape[2] and not window:
+        raise IndexError(f"position {end - 1} does not fit a cache of {cache.shape[2]}")
+    if end - first <= cache.shape[2]:
+        write_positions(cache, start, new)
+        seen = read_positions(cache, first, end)
+    else:  # The last of them take the ring's slots that the first must still see.
+        seen = joined([read_positions(cache, first, start), as_stored(new, cache).contiguous()])
+        write_positions(cache, start, new)
+    if seen.dtype != FP8:
+        if seen.dtype != queries.dtype:
+            seen = seen.to(queries.dtype)
+            seen[:, :, start - first :] = new
+        return _attend_to(queries, seen, start, window, sinks, scale)
+    kv_heads, mixed = seen.shape[1], []
+    step, group = max(1, WIDENED_VALUES // seen[:, 0].numel()), len(queries) // kv_heads
+    for head in range(0, kv_heads, step):
+        own, widened = slice(head * group, (head + step) * group), seen[:, head : head + step].to(queries.dtype)
+        mixed.append(_attend_to(queries[own], widened, start, window, None if sinks is None else sinks[own], scale))
+        del widened
+    return mixed[0] if len(mixed) == 1 else torch.cat(mixed, 1)
+
+
+def _attend_to(
+    queries: Tensor, seen: Tensor, start: int, window: int, sinks: Tensor | None, scale: float | None
+) -> Tensor:
+    """`seen` is [(keys, values), head, position, channel], and ends with the queries' own positions."""
     count, wide = queries.shape[1], queries.shape[2] > _WIDEST_FLASH_HEAD
-    end, first = start + count, max(0, start + 1 - window) if window else 0
-    cache[:, :, start:end] = new
-    seen = cache[:, None, :, first:end]
-    if seen.dtype != queries.dtype:
-        seen = seen.to(queries.dtype)
-        seen[:, 0, :, start - first :] = new
-    keys, values = seen[0], seen[-1]
-    if cache.is_cuda and cache.element_size() == 2 and torch.backends.cuda.is_flash_attention_available() and not wide:
+    end, first = start + count, start + count - seen.shape[2]
+    keys, values = seen[0, None], seen[-1, None]
+    if seen.is_cuda and seen.element_size() == 2 and torch.backends.cuda.is_flash_attention_available() and not wide:
         mixed, mass = _flash(queries[None], keys, values, window, scale)
         return mixed if sinks is None else _drain(mixed, mass, sinks)
     slides = 0 < window < end - first
     mask = None
     if count > 1 and (slides or start > 0 or sinks is not None):
-        own = torch.arange(start, end, device=cache.device)
-        behind = own[:, None] - torch.arange(first, end, device=cache.device)
+        own = torch.arange(start, end, device=seen.device)
+        behind = own[:, None] - torch.arange(first, end, device=seen.device)
         mask = (behind >= 0) & (behind < (window or end))
     if count == 1:  # The queries that share a KV head go in as one block, which the CPU multiplies far faster.
         grouped = queries.reshape(1, keys.shape[1], -1, queries.shape[-1])

@@ -41,6 +41,8 @@ class CompiledBackend:
     def __init__(self, weights: Weights, context: int, device: torch.device, progress: Progress | None = None) -> None:
         if weights.spec.experts:
             raise BackendError("The compiled backend does not run mixtures of experts; use --backend pytorch")
+        if weights.spec.kv_format:
+            raise BackendError("The compiled backend has no FP8 cache; leave out --kv, or use --backend pytorch")
         if missing := features(weights.spec):
             raise BackendError(f"The compiled backend lacks {', '.join(missing)}; use --backend pytorch")
         self.context = context

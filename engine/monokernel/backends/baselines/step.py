@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ...reference.model import Model, cache_shape
+from ...reference.model import Model
 from . import stages
 from .sampler import GraphSampler, Mode
 
@@ -22,7 +22,8 @@ class Step:
         self._model, device = model, model.embedding.device
         self.lengths = buckets(context)
         # With room to spare, no bucket is the whole cache, which the compiler would take for a case of its own.
-        shape = cache_shape(model.spec, self.lengths[-1] + stages.SPAN_STEP)
+        spec, mixer = model.spec, model.spec.attention  # Windowed layers keep every position too.
+        shape = len(spec.layers), 2, mixer.kv_heads, self.lengths[-1] + stages.SPAN_STEP, mixer.head_dim
         self.cache = torch.zeros(shape, dtype=model.embedding.dtype, device=device)
         self.sampler = GraphSampler(model.spec.vocab, device)
         self._spans = {length: torch.empty(length // stages.SPAN_STEP, device=device) for length in self.lengths}

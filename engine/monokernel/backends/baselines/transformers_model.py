@@ -14,6 +14,8 @@ from ...weights.base import Layer, Weights
 
 def build_model(weights: Weights, device: torch.device, dtype: torch.dtype, progress: Progress | None) -> Any:
     spec = weights.spec
+    if spec.kv_format:
+        raise BackendError("The transformers backend has no FP8 cache; leave out --kv, or use --backend pytorch")
     if missing := features(spec):
         raise BackendError(
             f"The transformers backend runs a model with {missing[0]} only from unquantised safetensors files"

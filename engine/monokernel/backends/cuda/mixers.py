@@ -177,7 +177,7 @@ class _Attention(_SplitKv[Attention]):
     def _constants(self) -> Constants:
         flags = ("qkv_bias", "out_bias", "qk_norm", "sinks", "gated", "v_norm", "v_from_k")
         own = {name: getattr(self.spec, name) for name in flags} | {"query_growth": bool(self.spec.rope.query_growth)}
-        return super()._constants | own | {"rope_dim": self.spec.head_dim}
+        return super()._constants | own | {"rope_dim": self.spec.head_dim, "centred_pairs": self.spec.centred_pairs}
 
 
 class _Latent(_SplitKv[LatentAttention]):

@@ -149,6 +149,7 @@ struct Mixer0 {
   struct Stack {
     static constexpr int kIndex = 1;
     static constexpr int kCount = 24;
+    static constexpr int kFirst = 0;
     static constexpr int kValuesBefore = 0;
   };
 };
@@ -203,6 +204,9 @@ using Experts = Ffn0;  // A dense MLP counts as its only expert.
 __constant__ const u16 kLayersBefore[][1] = {{0}};
 using Head = Matrix<Dense, 49152, 2048, 0>;
 [[maybe_unused]] __constant__ const int kRopeStarts[] = {0};
+[[maybe_unused]] constexpr bool kFp8Cache = false;
+[[maybe_unused]] constexpr int kRingPositions = 0;
+[[maybe_unused]] __constant__ const u32 kRingedValuesBefore[] = {0};  // By layer, in stack order.
 struct DraftMixer {
   static constexpr bool kRecurrent = false;
   static constexpr bool kLatent = false;

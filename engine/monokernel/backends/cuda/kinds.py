@@ -1,9 +1,9 @@
 """Declares a plan's layers to the kernel as C++ types. kernels/config.example.cuh shows the result."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from math import prod
 
 from ...reference.cache import PositionShape, position_shape
+from .cache_layout import declare_cache, stack_constants
 from .layers import FfnKind, LayerKind
 from .mixers import AnyMixer
 from .plan import Plan
@@ -40,7 +40,7 @@ def declare(plan: Plan) -> list[str]:
     lines += _target(plan, exponent)
     lines.append(f"using Head = {_matrix('head', plan.head, exponent)};")
     lines.append(f"[[maybe_unused]] __constant__ const int kRopeStarts[] = {_listed(RopeLayout(spec).kernel_starts)};")
-    return lines + _drafter(plan)
+    return lines + declare_cache(spec) + _drafter(plan)
 
 
 def _target(plan: Plan, exponent: int) -> list[str]:
@@ -56,11 +56,11 @@ def _target(plan: Plan, exponent: int) -> list[str]:
 
     # The kinds come first, so that their rows are their places in Kinds too.
     places = [place([layer == kind for layer in layers], tagged=False) for kind in plan.kinds]
-    shapes, cached = list(map(position_shape, plan.spec.layers)), 0
-    stacks: dict[PositionShape | None, dict[str, float]] = {}
-    for shape in filter(None, dict.fromkeys(shapes)):
-        stacks[shape] = place([each == shape for each in shapes], tagged=False) | {"values_before": cached}
-        cached += shapes.count(shape) * prod(shape)
+    shapes = list(map(position_shape, plan.spec.layers))
+    stacks: dict[PositionShape | None, dict[str, float]] = {
+        shape: place([each == shape for each in shapes], tagged=False) | own
+        for shape, own in stack_constants(plan.spec).items()
+    }
 
     caching: dict[PositionShape, str] = {}
     for index, mixer in enumerate(plan.mixers):

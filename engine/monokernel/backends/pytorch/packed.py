@@ -19,12 +19,14 @@ from ...model.spec import ModelSpec
 from ...options import Progress
 from ...reference.cache import (
     State,
+    as_stored,
     by_layer,
     cache_shape,
     layer_caches,
     recurrent_state,
     stacked_positions,
     stacked_states,
+    write_positions,
 )
 from ...reference.model import Model, Taps, attend_heads, make_heads, mix_positions
 from ...reference.rope import RopeTables
@@ -121,8 +123,8 @@ class Made:
     def keep(self, row: int, position: int) -> None:
         """Moves the cache past one of the tokens."""
         self._state.copy_(self._states[row])
-        for shape, own in self._own.items():
-            own[..., position, :] = self._new[shape][..., row, :]
+        for run, own in self._own.items():
+            write_positions(own, position, self._new[run][..., row : row + 1, :])
 
 
 class PackedModel(Model):
@@ -163,7 +165,7 @@ class PackedModel(Model):
             assert isinstance(mine, Tensor)
             assert rope is not None
             queries, pairs = make_heads(spec, layer, projected, rope)
-            heads = torch.split(queries.to(cache.dtype), 1, 1), torch.split(mine.copy_(pairs), 1, 2)
+            heads = torch.split(queries.to(cache.dtype), 1, 1), torch.split(mine.copy_(as_stored(pairs, mine)), 1, 2)
             for row, at, query, pair in zip(rows, positions, *heads, strict=True):
                 mixed.append(attend_heads(spec, layer, row, query, pair, own, at))
             return torch.cat(mixed).float()

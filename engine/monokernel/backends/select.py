@@ -118,6 +118,8 @@ def _build(
     drafter: DrafterWeights | None,
 ) -> Backend:
     check_available(name)
+    if weights.spec.lanes and name != "pytorch":
+        raise BackendError(f"The {name} backend does not run a model with lanes")
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:
         if name == "monokernel":

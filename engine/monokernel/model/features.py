@@ -42,6 +42,7 @@ def features(spec: ModelSpec) -> list[Feature]:
         Feature.FP32_NORMS: spec.fp32_norms,
         Feature.EMBEDDING_SCALE: spec.embedding_scale != 1,
         Feature.SOFTCAP: spec.softcap is not None,
+        Feature.LANES: spec.lanes is not None,
     }
     pairs = [*whole.items(), *(pair for kind in spec.kinds for pair in _of_layer(kind))]
     return [feature for feature in Feature if (feature, True) in pairs]

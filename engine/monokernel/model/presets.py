@@ -80,6 +80,24 @@ _GEMMA4 = {
     "final_logit_softcapping": 30,
 }
 _GLM = {"model_type": "glm4_moe_lite", "rope_theta": 1e6, "tie_word_embeddings": False}
+# The window, RoPE's base, the norms' epsilon, the first layers' rule and the head's form are likely, not confirmed.
+_LANEFORMER = {
+    "model_type": "laneformer",
+    "vocab_size": 32_000,
+    "max_position_embeddings": 4096,
+    "tie_word_embeddings": False,
+    "num_lanes": 8,
+    "broadcast_delay": 2,
+    "use_attention_comm": True,
+    "use_mlp_comm": True,
+    "use_early_comm": False,
+    "pre_norm_lane_agg": False,
+    "lm_head_type": "vocab_parallel",
+    "sliding_window": 2048,
+    "swa_layers": list(range(10)),
+    "rope_theta": 10_000,
+    "norm_eps": 1e-5,
+}
 _SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 
 
@@ -94,6 +112,7 @@ SHAPES: dict[str, ModelSpec] = {
     "glm-4.7-flash": _shape(_GLM, 2048, 10240, 47, 20, 20),
     "gpt-oss-20b": _shape(_GPT_OSS, 2880, 2880, 24, 64, 8, num_local_experts=32),
     "gpt-oss-120b": _shape(_GPT_OSS, 2880, 2880, 36, 64, 8, num_local_experts=128),
+    "laneformer-2b": _shape(_LANEFORMER, 3072, 12288, 15, 32, 16),
     "llama-3.3-70b": _shape(_LLAMA3, 8192, 28672, 80, 64, 8, tie_word_embeddings=False),
     "mistral-small-24b": _shape(_MISTRAL, 5120, 32768, 40, 32, 8),
     "llama-3.2-1b": _shape(_LLAMA3, 2048, 8192, 16, 32, 8),

@@ -30,7 +30,7 @@ def shard(spec: ModelSpec, ranks: int) -> ModelSpec:
     if ranks == 1:
         return spec
     if reason := _obstacle(spec, ranks):
-        counts = ", ".join(str(count) for count in rank_counts(spec))
+        counts = ", ".join(str(count) for count in rank_counts(spec)) or "none"
         raise RequestError(f"this model can't be split {ranks} ways: {reason}. Counts that work: {counts}", "gpus")
     layers = {layer: _shard_layer(spec, layer, ranks) for layer in set(spec.layers)}
     return spec.with_layers(layers[layer] for layer in spec.layers)
@@ -38,6 +38,8 @@ def shard(spec: ModelSpec, ranks: int) -> ModelSpec:
 
 def rank_counts(spec: ModelSpec) -> list[int]:
     """Those that `shard` takes."""
+    if spec.lanes:
+        return [] if _obstacle(spec, spec.lanes.count) else [spec.lanes.count]
     return [count for count in GPU_COUNTS if count == 1 or not _obstacle(spec, count)]
 
 
@@ -102,6 +104,12 @@ def _shard_layer(spec: ModelSpec, layer: LayerSpec, ranks: int) -> LayerSpec:
 
 
 def _obstacle(spec: ModelSpec, ranks: int) -> str | None:
+    if lanes := spec.lanes:
+        if ranks != lanes.count:
+            return f"each of its {lanes.count} lanes is a rank"
+        width = spec.layers[0].ffn.intermediate
+        if width_share(width, spec.format_of("down"), 0, ranks).size * ranks != width:
+            return "a lane's MLP ends inside a group of quantised weights that share a scale"
     for mixer in (kind.mixer for kind in spec.kinds):
         (heads, _), width, unit = _head_counts(mixer), value_width(mixer), _column_unit(spec.format_of("out"))
         if heads < ranks:

@@ -64,7 +64,7 @@ class TensorNames:
     interleaved_experts: bool = False
     zero_centred_norms: bool = False  # A norm's weights are stored less 1.
     rotary_dim: int = 0  # RoPE turns only this many of a head's first channels, and pairs them among themselves.
-    interleaved_rope: bool = False  # Latent attention's RoPE pairs neighbouring channels.
+    interleaved_rope: bool = False  # RoPE pairs neighbouring channels.
     grouped_delta_net: bool = False  # Its input projections are two tensors, ordered by key head.
 
     def in_layer(self, index: int, module: str) -> str:

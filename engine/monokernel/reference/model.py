@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..model.lanes import Lanes
 from ..model.mixers import DeltaNet, LatentAttention
 from ..model.spec import LayerSpec, ModelSpec
 from ..options import Progress
@@ -18,6 +19,7 @@ from .cache import LayerCache, State, layer_caches
 from .cache import cache_shape as cache_shape
 from .delta_net import delta_net
 from .experts import mix_experts
+from .lanes import Crossing, head_inputs, join_projections, lane_layers
 from .latent import latent_heads, latent_values
 from .norm import norm_if_any
 from .norm import rms_norm as rms_norm
@@ -155,10 +157,11 @@ class Model:
         self.head = self.embedding if spec.tied else weights.head(device, dtype)
         self.final_norm = weights.final_norm(device, dtype)
         self.ropes = RopeTables(spec, context, device)
-        self.layers: list[Layer] = []
+        self.layers: list[Layer] = []  # With lanes, each layer's in turn.
         self.experts: list[list[dict[str, Tensor]]] = []
         for index, layer in enumerate(spec.layers):
-            self.layers.append(weights.layer(index, device, dtype))
+            whole = weights.layer(index, device, dtype)
+            self.layers += lane_layers(layer.attention, whole, spec.lanes.count) if spec.lanes else [whole]
             count = layer.experts.count if layer.experts else 0
             self.experts.append([weights.expert(index, each, device, dtype) for each in range(count)])
             if progress:
@@ -179,7 +182,7 @@ class Model:
         taps: Taps | None = None,
         length: int = 0,
     ) -> Tensor:
-        """The last layer's residual for tokens at positions from `start`, which join `cache`.
+        """The last layer's residual for tokens at positions from `start`, which join `cache`. Each lane has its own.
 
         A recurrent state must be at `start`. `routed` [layer, expert] gains the routers' choices, and `taps` the
         outputs of the layers that it names. `length` is the whole text's, if more of it is to come.
@@ -197,6 +200,8 @@ class Model:
     ) -> Tensor:
         """`mix` stands for `mix_positions` in the layer of that index."""
         residual = embed(self.spec, self.embedding, tokens)
+        if self.spec.lanes:
+            return self._run_lanes(self.spec.lanes, residual, mix)
         for index, spec in enumerate(self.spec.layers):
             layer = self.layer(index)
             residual = add_attention(spec, layer, residual, mix(index, layer, project(spec, layer, residual)))
@@ -206,6 +211,18 @@ class Model:
             if taps is not None and index in taps:
                 taps[index] = residual
         return residual
+
+    def _run_lanes(self, lanes: Lanes, embedded: Tensor, mix: Callable[[int, Layer, Tensor], Tensor]) -> Tensor:
+        """[token, lane, hidden]. All lanes' heads attend at once, and share one cache."""
+        residuals, attention, mlp = embedded[:, None].repeat(1, lanes.count, 1), Crossing(lanes), Crossing(lanes)
+        for index, spec in enumerate(self.spec.layers):
+            own = [self.layer(index * lanes.count + lane) for lane in range(lanes.count)]
+            projected = torch.stack(list(map(partial(project, spec), own, residuals.unbind(1))), 1)
+            mixed = mix(index, own[0], join_projections(spec.attention, projected)).flatten(1).chunk(lanes.count, 1)
+            residuals = residuals + attention.updates(torch.stack(list(map(attention_output, own, mixed)), 1))
+            outputs = [mlp_outputs(spec, layer, x)[0] for layer, x in zip(own, residuals.unbind(1), strict=True)]
+            residuals = residuals + mlp.updates(torch.stack(outputs, 1))
+        return residuals
 
     def layer(self, index: int) -> Layer:
         return self.layers[index]
@@ -217,5 +234,8 @@ class Model:
         return expert["gate_up"][None], expert["down"][None]
 
     def logits(self, residual: Tensor) -> Tensor:
+        if self.spec.lanes:
+            inputs = head_inputs(self.spec, self.final_norm, residual).to(self.head.dtype).unbind(1)
+            return torch.cat(list(map(F.linear, inputs, self.head.chunk(len(inputs)))), 1).float()
         x = rms_norm(residual, self.final_norm, self.spec.rms_eps).to(self.head.dtype)
         return soft_cap(self.spec, F.linear(x, self.head).float())

@@ -25,7 +25,7 @@ from ..text.answer import AnswerText
 from ..text.chat import too_long
 from ..text.codec import FILES, Codec
 from ..weights.base import Weights
-from ..weights.drafter_store import DrafterChoice
+from ..weights.drafter_store import NONE, DrafterChoice
 from ..weights.hub import Source, locate
 from ..weights.int4_store import find_int4
 from ..weights.quantised_checkpoint import open_checkpoint
@@ -133,6 +133,8 @@ class Engine:
         check_format(weights, spec.layer_format)
         context = select.choose_context(spec, context)
         check_memory(str(model), as_likely_stored(spec), backend, weights, context)
+        if spec.lanes and drafter not in (None, NONE):
+            raise RequestError("A model with lanes drafts from n-grams alone; leave the drafter out", "drafter")
         drafters = DrafterChoice(drafter, spec, speculate and backend not in BASELINES, progress)
         text, defaults = _read_text(source, chat_template)
         stored = open_checkpoint(source)

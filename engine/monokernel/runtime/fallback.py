@@ -58,7 +58,7 @@ class Fallback:
 
 def needs_own_class(backend: str, source: Source, spec: ModelSpec) -> bool:
     """As a baseline, transformers is given our tensors where it can be, since only those may be quantised or GGUF's."""
-    if backend != "transformers" or not features(spec) or find_spec("transformers") is None:
+    if backend != "transformers" or not features(spec) or spec.lanes or find_spec("transformers") is None:
         return False
     return not (spec.format or spec.widened_from) and source.tensors() is None
 

@@ -56,12 +56,14 @@ def _row_orders(spec: ModelSpec, index: int) -> dict[str, Tensor]:
         return {"qkv": _ungrouped(mixer)} if names.grouped_delta_net else {}
     if isinstance(mixer, LatentAttention):
         return _split_pairs(mixer) if names.interleaved_rope else {}
-    return _attention_orders(mixer, names.rotary_dim or mixer.head_dim) if mixer.gated or names.rotary_dim else {}
+    moved = mixer.gated or names.rotary_dim or names.interleaved_rope
+    return _attention_orders(mixer, names.rotary_dim or mixer.head_dim, names.interleaved_rope) if moved else {}
 
 
-def _attention_orders(mixer: Attention, turned: int) -> dict[str, Tensor]:
-    """Each half of a head gets half of the channels that turn. Stored, a head's gates follow its queries."""
-    low, high, rest = torch.split(torch.arange(mixer.head_dim), [turned // 2, turned // 2, mixer.head_dim - turned])
+def _attention_orders(mixer: Attention, turned: int, interleaved: bool) -> dict[str, Tensor]:
+    """Each half of a head gets one channel of each pair that turns. Stored, a head's gates follow its queries."""
+    pairs, rest = torch.tensor_split(torch.arange(mixer.head_dim), [turned])
+    low, high = (pairs[::2], pairs[1::2]) if interleaved else pairs.chunk(2)
     channels = torch.cat([low, rest[: len(rest) // 2], high, rest[len(rest) // 2 :]])
     heads = torch.arange(mixer.qkv_dim).view(-1, mixer.head_dim)
     own, keys, values = torch.split(heads, [(1 + mixer.gated) * mixer.heads, mixer.kv_heads, mixer.kv_heads])

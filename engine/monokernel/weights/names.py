@@ -56,6 +56,20 @@ class _Fused(Projection):
         return torch.cat([found[::2], found[1::2]]) if self.interleaved else found
 
 
+@dataclass(frozen=True, kw_only=True)
+class _Laned(Projection):
+    """Stored as a matrix for each lane. Those are joined along `axis`."""
+
+    lanes: int
+    axis: int
+
+    def shape(self, part: str, shape: Shape) -> Shape:
+        return self.lanes, *(size // self.lanes if axis == self.axis else size for axis, size in enumerate(shape))
+
+    def read(self, tensors: Mapping[str, Stored], part: str, device: torch.device) -> Tensor:
+        return super().read(tensors, part, device).movedim(0, self.axis).flatten(self.axis, self.axis + 1)
+
+
 Projections = dict[str, list[Projection]]  # For each matrix, the ones that are stacked to make it.
 
 
@@ -90,7 +104,13 @@ class Names:
             qkv = [own(module, count, hidden, mixer.qkv_bias) for module, count in _parts(names.qkv, sizes)]
             found = {"qkv": qkv, "out": [own(names.out, *shapes["out"], mixer.out_bias)]}
         mlp = names.in_layer(index, names.shared if layer.experts else names.mlp)
-        return found | (self._mlp(mlp, layer.dense) if layer.dense else {})
+        found |= self._mlp(mlp, layer.dense) if layer.dense else {}
+        if not (lanes := self._spec.lanes):
+            return found
+        return {
+            field: [_Laned(**vars(each), lanes=lanes.count, axis=int(field in ("out", "down"))) for each in stacked]
+            for field, stacked in found.items()
+        }
 
     def expert(self, layer: int, index: int) -> Projections:
         experts, module = self._spec.layers[layer].experts, self._names.in_layer(layer, self._names.experts)

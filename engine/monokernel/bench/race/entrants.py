@@ -71,6 +71,8 @@ def _obstacles(info: Info, spec: ModelSpec | None) -> dict[str, str | None]:
         obstacles["compiled"] = "does not run mixtures of experts"
     if spec and features(spec) and info.stored_weights != info.dtype:
         obstacles["transformers"] = "runs this model only unquantised"
+    if spec and spec.lanes:
+        obstacles["transformers"] = "does not run this model"
     obstacles.pop(info.backend, None)
     return obstacles
 

@@ -8,6 +8,7 @@ from ..spec import ModelSpec
 from .deepseek import deepseek_v3, glm4_moe_lite
 from .gemma import gemma3, gemma4
 from .gpt_oss import gpt_oss
+from .laneformer import laneformer
 from .llama import llama, ministral3, mistral, phi3, smollm3
 from .qwen import qwen2, qwen3, qwen3_5, qwen3_5_moe, qwen3_moe, qwen3_next
 from .wrappers import WRAPPERS, text_config
@@ -18,6 +19,7 @@ FAMILIES: dict[str, Callable[[Config], ModelSpec]] = {
     "gemma4_text": gemma4,
     "glm4_moe_lite": glm4_moe_lite,
     "gpt_oss": gpt_oss,
+    "laneformer": laneformer,
     "llama": llama,
     "ministral": mistral,
     "ministral3": ministral3,

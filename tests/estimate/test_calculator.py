@@ -50,7 +50,7 @@ def test_bytes_count_formats_and_windows():
 
 @pytest.mark.parametrize("shape", NAMED)
 def test_speed_stays_under_the_limit_and_follows_bandwidth_and_context(shape):
-    fast, slow, long = estimate(shape, "b200"), estimate(shape, "3090"), estimate(shape, "3090", context=8192)
+    fast, slow, long = estimate(shape, "b200"), estimate(shape, "3090"), estimate(shape, "3090", context=4096)
     assert fast.tokens_per_second > slow.tokens_per_second >= long.tokens_per_second
     assert all(each.tokens_per_second < each.bandwidth_limit for each in (fast, slow, long))
 

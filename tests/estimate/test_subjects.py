@@ -49,7 +49,7 @@ GEMMA4_26B |= {"num_attention_heads": 16, "num_key_value_heads": 8, "num_global_
 GEMMA4_26B |= {"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704}
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - {"laneformer"}))  # transformers lacks it.
 def test_every_family_of_ours_has_transformers_counts(family):
     changes = {"num_hidden_layers": 6} | {"gemma4_text": NO_EXTRAS, "ministral": {"head_dim": 128}}.get(family, {})
     subject = of_config("M", Config(values := config_of(family, **changes)))

@@ -108,6 +108,6 @@ def test_a_model_whose_layer_is_incomplete_runs_without_it_and_says_so(tmp_path,
 def test_a_backend_that_cannot_draft_with_it_does_not_read_it(tmp_path, monkeypatch, case, names, backend):
     monkeypatch.setattr("monokernel.weights.drafter_store.read_mtp", lambda *_: pytest.fail("it was read"))
     monkeypatch.setattr("monokernel.backends.select.check_available", lambda name: None)
-    monkeypatch.setattr("monokernel.backends.select.build", lambda *_, drafter: (ScriptedBackend(), None))
+    monkeypatch.setattr("monokernel.backends.select.build", lambda *_, **__: (ScriptedBackend(), None))
     with Engine.load(save_with_mtp(tmp_path, case, names), backend=backend) as engine:
         assert "MTP layer is not loaded" in engine.info.note

@@ -2,10 +2,12 @@
 
 import gc
 from functools import partial
+from typing import Any
 
 import torch
 
 from ..errors import BackendError, DeviceLostError, RequestError
+from ..model.placement import ONE_CARD, Placement
 from ..model.precision import format_name, widening_note
 from ..model.spec import ModelSpec
 from ..options import BACKENDS, CPU_MODEL, DEFAULT_CONTEXT_CAP, GPU_MODEL, MOST_BATCH, Progress
@@ -18,6 +20,24 @@ from .pytorch import packed
 
 def default_model() -> str:
     return GPU_MODEL if torch.cuda.is_available() else CPU_MODEL
+
+
+def resolve(name: str, placement: Placement) -> str:
+    """Only the kernel has ranks, so with them `auto` has nothing to fall back to. Fails as `check_available` does."""
+    if not placement.flag or name not in BACKENDS:
+        check_available(name)
+        return name
+    if name not in ("auto", "monokernel"):
+        raise RequestError(f"{placement.flag} needs the monokernel backend, not {name}; leave one out", "backend")
+    try:
+        check_available("monokernel")
+    except BackendError as error:
+        raise BackendError(f"{placement.flag} needs the CUDA kernel, which can't run here: {error}") from error
+    if placement.gpus > 1 and (seen := torch.cuda.device_count()) < placement.gpus:
+        raise BackendError(
+            f"{placement.flag} needs that many GPUs, and PyTorch sees {seen}; check CUDA_VISIBLE_DEVICES"
+        )
+    return "monokernel"
 
 
 def check_available(name: str) -> None:
@@ -61,8 +81,10 @@ def build(
     max_batch: int | None,
     *,
     drafter: DrafterWeights | None = None,
+    placement: Placement = ONE_CARD,
 ) -> tuple[Backend, str | None]:
     """The backend, and a note on any fallback or conversion."""
+    name = resolve(name, placement) if placement.flag else name
     attempt = partial(
         _build,
         weights=weights,
@@ -71,6 +93,7 @@ def build(
         speculate=speculate,
         batch=max_batch,
         drafter=drafter,
+        placement=placement,
     )
     notes = []
     backend = None
@@ -86,6 +109,8 @@ def build(
             torch.cuda.empty_cache()
     backend = backend or attempt("pytorch" if name == "auto" else name)
     notes += getattr(backend, "notes", ())
+    if (placement.ranks or 1) > placement.gpus and not weights.spec.lanes:
+        notes.append("Ranks that share a card are for testing: their speed says little about that of several cards.")
     if backend.name == "monokernel" and speculate and backend.ngram_table is None:
         notes.append("Speculation is off: this card has too little shared memory for several tokens of this model.")
     if drafter and not getattr(backend, "drafter", None):
@@ -116,6 +141,7 @@ def _build(
     speculate: bool,
     batch: int | None,
     drafter: DrafterWeights | None,
+    placement: Placement,
 ) -> Backend:
     check_available(name)
     if weights.spec.lanes and name != "pytorch":
@@ -125,7 +151,10 @@ def _build(
         if name == "monokernel":
             from .cuda.backend import KernelBackend
 
-            return KernelBackend(weights, context, progress, speculate=speculate, max_batch=batch, drafter=drafter)
+            options: dict[str, Any] = {"speculate": speculate, "max_batch": batch, "drafter": drafter}
+            if (ranks := placement.ranks_for(weights.spec)) > 1:
+                options |= {"gpus": placement.gpus, "ranks": ranks}
+            return KernelBackend(weights, context, progress, **options)
         if name == "compiled":
             from .baselines.compiled import CompiledBackend
 

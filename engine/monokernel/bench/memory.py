@@ -12,13 +12,14 @@ def release_memory() -> None:
     gc.collect()
     if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
         torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()
+        for device in range(torch.cuda.device_count()):
+            torch.cuda.reset_peak_memory_stats(device)
 
 
 def peak_memory() -> int | None:
-    """Bytes that torch allocated on the GPU, loading included; on the CPU, the process's peak resident size."""
+    """Bytes that torch allocated on the fullest GPU, loading included; on the CPU, the process's peak resident size."""
     if torch.cuda.is_available():
-        return torch.cuda.max_memory_allocated()
+        return max(map(torch.cuda.max_memory_allocated, range(torch.cuda.device_count())))
     if sys.platform == "win32":
         return None
     import resource

@@ -40,7 +40,7 @@ def as_text(report: Report) -> str:
     if main.routing:
         rows["Routing"] = _routing(main.routing, main.batch)
     if main.peak_memory_bytes is not None:
-        rows["Peak memory"] = f"{main.peak_memory_bytes / 1e9:,.2f} GB"
+        rows["Peak memory"] = f"{main.peak_memory_bytes / 1e9:,.2f} GB" + " on the fullest card" * (main.gpus > 1)
     lines = _labelled(rows)
     if report.baselines or report.unavailable:
         lines += ["", f"{'Baseline':<14}{'tokens/s':>10}{'first token':>14}   {main.backend} runs at"]
@@ -151,6 +151,7 @@ def _bandwidth(report: Report) -> str:
     if main.peak_bandwidth and main.bandwidth_share is not None:
         share = f"{main.bandwidth_share:.1%} of the datasheet's {main.peak_bandwidth / 1e9:,.0f} GB/s"
     streaming = f"a plain read streams {report.streaming_bytes_per_second / 1e9:,.1f} GB/s"
+    streaming += " on one card" * (main.gpus > 1)
     return f"{main.bytes_per_second / 1e9:,.1f} GB/s of weights and KV; {share}; {streaming}"
 
 

@@ -19,11 +19,15 @@ class Setup:
     backend: str
     device: str
     note: str | None
+    gpus: int
+    ranks: int
+    kv: str | None
 
 
 def setup_fields(info: Info, *, speculation: bool, batch: int) -> dict[str, Any]:
     return {
         **{name: getattr(info, name) for name in ("model", "real_weights", "weights", "backend", "device", "note")},
+        **{name: getattr(info, name) for name in ("gpus", "ranks", "kv")},
         "quantised": info.weights != info.dtype,
         "speculation": speculation,
         "speculation_note": speculation_note(info.backend, info.one_pass) if speculation else None,

@@ -16,7 +16,8 @@ from ..gpus import peak_bandwidth
 from ..model.config import Config
 from ..model.families import read_spec
 from ..model.generation_config import Defaults
-from ..model.precision import weights_name
+from ..model.placement import ONE_CARD, Placement
+from ..model.precision import quantised_spec, weights_name
 from ..model.spec import ModelSpec
 from ..options import BASELINES, Progress
 from ..quantise.at_load import check_format, quantise
@@ -32,7 +33,7 @@ from ..weights.quantised_checkpoint import open_checkpoint
 from ..weights.random import RandomWeights
 from .fallback import Fallback, build_baseline, needs_own_class
 from .generation import Generation
-from .info import Info
+from .info import Info, device_label
 from .preflight import as_likely_stored, check_foreign_memory, check_memory
 from .scheduler import Scheduler
 from .stream import Stream
@@ -55,6 +56,7 @@ class Engine:
         max_queue: int = 64,
         source: Source | None = None,
         drafter_choice: str | Path | None = None,
+        placement: Placement = ONE_CARD,
     ) -> None:
         """Without `text`, prompts are token ids and answers have no text."""
         self._backend, self._text, self._spec, self._source = backend, text, spec, source
@@ -63,10 +65,13 @@ class Engine:
         self._defaults = defaults = defaults or Defaults()
         self._vocab = min(spec.vocab, text.tokenizer.size) if text else spec.vocab
         self._eos = (defaults.eos | text.eos) if text else defaults.eos
+        ours, kernel = spec if isinstance(spec, ModelSpec) else None, backend.name == "monokernel"
+        gpus, ranks = placement.gpus, placement.ranks_for(ours) if ours and kernel else 1
+        peak = peak_bandwidth(backend.device) if ours else None  # A share of it needs the size of the cache.
         self.info = Info(
             model=model,
             backend=backend.name,
-            device=backend.device,
+            device=device_label(backend.device, gpus, ranks),
             weights=weights_name(spec, backend.dtype) if isinstance(spec, ModelSpec) else backend.dtype,
             stored_weights=stored_format or backend.dtype,
             dtype=backend.dtype,
@@ -75,13 +80,14 @@ class Engine:
             vocab=self._vocab,
             note=" ".join(filter(None, [note, *(source.notes if source else ()), defaults.note])) or None,
             weight_bytes_per_token=select.weight_bytes_per_token(backend, spec),
-            # A share of it needs the size of the cache.
-            peak_bandwidth=peak_bandwidth(backend.device) if isinstance(spec, ModelSpec) else None,
+            peak_bandwidth=peak and gpus * peak,
             defaults=defaults.sampling,
             speculation=backend.ngram_table is not None,
             max_batch=backend.max_batch,
             drafter=getattr(backend, "drafter", None),
             one_pass=getattr(backend, "one_pass", False),
+            gpus=gpus,
+            ranks=ranks,
         )
         self._supports: Container[str] = getattr(backend, "supports", ())
         self._places = backend.max_batch + max_queue
@@ -103,19 +109,22 @@ class Engine:
         chat_template: str | Path | None = None,
         revision: str | None = None,
         drafter: str | Path | None = None,
+        gpus: int = 1,
+        ranks: int | None = None,
     ) -> Self:
         """`model` is a Hugging Face name, a folder or a GGUF file. `weights`, "fp8" or "int4", quantises it at load.
 
         `revision` is a branch, a tag or a commit of a Hugging Face model; the default is its main branch.
         `chat_template` is a Jinja file to use in place of the model's own templates.
         `drafter` is a folder, a Hugging Face name or "none"; the default is the one that `learn` stored, if any.
+        `gpus` splits the model over 2, 4 or 8 cards. `ranks` splits it as many ways on fewer cards, for testing.
         All that is cheap to check comes before the weights' download.
         """
         if type(max_queue) is not int or max_queue < 0:
             raise RequestError(f"max_queue is {max_queue!r}; use a whole number of 0 or more", "max_queue")
         check_format(weights)
         select.check_sharing(speculate, max_batch)
-        select.check_available(backend)
+        backend = select.resolve(backend, placement := Placement(gpus, ranks))
         model = select.default_model() if model is None else model
         source = locate(model, progress, revision)
         config = Config.read(source.folder / "config.json")
@@ -123,7 +132,7 @@ class Engine:
         try:
             spec = read_spec(config)
         except UnsupportedError as lack:
-            fallback = Fallback(config, str(lack), backend, weights, drafter)
+            fallback = Fallback(config, str(lack), backend, weights, drafter, placement.flag)
             context = select.choose_context(fallback.spec, context)
             check_foreign_memory(str(model), fallback.spec)
             text, defaults = _read_text(source, chat_template)
@@ -131,6 +140,7 @@ class Engine:
             source.mark_whole()
             return make(built, text, fallback.spec, defaults=defaults, note=why)
         check_format(weights, spec.layer_format)
+        _check_split(spec, weights, placement)
         context = select.choose_context(spec, context)
         check_memory(str(model), as_likely_stored(spec), backend, weights, context)
         if spec.lanes and drafter not in (None, NONE):
@@ -146,10 +156,14 @@ class Engine:
         if needs_own_class(backend, source, tensors.spec):
             built, note = build_baseline(config, source, context, progress)
         else:
-            built, note = select.build(backend, tensors, context, progress, speculate, max_batch, drafter=learned)
+            built, note = select.build(
+                backend, tensors, context, progress, speculate, max_batch, drafter=learned, placement=placement
+            )
         note = " ".join(filter(None, [note, drafters.note, calibrated.note if calibrated else None])) or None
         stored_format = weights_name(stored.spec, built.dtype)
-        return make(built, text, tensors.spec, defaults=defaults, stored_format=stored_format, note=note)
+        return make(
+            built, text, tensors.spec, defaults=defaults, stored_format=stored_format, note=note, placement=placement
+        )
 
     def stream(self, request: Request | str) -> Stream:
         """Queues the request at once. A request that is refused raises here, before any event."""
@@ -317,15 +331,23 @@ def engine_from_weights(
     speculate: bool = True,
     max_batch: int | None = None,
     progress: Progress | None = None,
+    gpus: int = 1,
+    ranks: int | None = None,
 ) -> Engine:
     """For benchmarks: an engine with no tokenizer and no end token."""
     check_format(format, weights.spec.layer_format)
-    select.check_available(backend)
+    backend = select.resolve(backend, placement := Placement(gpus, ranks))
+    _check_split(weights.spec, format, placement)
     context = select.choose_context(weights.spec, context)
     check_memory(name, weights.spec, backend, format, context)
     real, weights = not isinstance(weights, RandomWeights), quantise(weights, format)
-    built, note = select.build(backend, weights, context, progress, speculate, max_batch)
-    return Engine(built, None, weights.spec, model=name, real_weights=real, note=note)
+    built, note = select.build(backend, weights, context, progress, speculate, max_batch, placement=placement)
+    return Engine(built, None, weights.spec, model=name, real_weights=real, note=note, placement=placement)
+
+
+def _check_split(spec: ModelSpec, format: str | None, placement: Placement) -> None:
+    if placement != ONE_CARD:
+        placement.rank_spec(quantised_spec(spec, format))
 
 
 def _read_text(source: Source, chat_template: str | Path | None) -> tuple[Codec, Defaults]:

@@ -24,8 +24,10 @@ if TYPE_CHECKING:  # It imports transformers.
 class Fallback:
     """Making one checks all that needs no weights, so before any download."""
 
-    def __init__(self, config: Config, lack: str, backend: str, weights: str | None, drafter: object) -> None:
-        """`lack` is what we don't implement of this model."""
+    def __init__(
+        self, config: Config, lack: str, backend: str, weights: str | None, drafter: object, ours_only: str | None
+    ) -> None:
+        """`lack` is what we don't implement of this model, and `ours_only` an option that needs our backends."""
         lack = lack.rstrip(".")
         # A server's visitors see the note, so it names no folder.
         self._lack = lack.replace(config.source, "config.json").partition("; ")[0]
@@ -39,6 +41,8 @@ class Fallback:
             raise UnsupportedError(f"{lack}. Nor does the transformers backend run it: {error}") from error
         self.spec = self._model.spec
         only = f"{lack}. Only the transformers backend runs this model"
+        if ours_only:
+            raise UnsupportedError(f"{only}; leave out {ours_only}")
         if backend not in ("auto", "transformers"):
             raise UnsupportedError(f"{only}; leave out --backend {backend}")
         if weights:

@@ -24,6 +24,14 @@ class Info:
     max_batch: int  # Requests that decode at once.
     drafter: str | None = None  # The learned drafter that speculation uses: its folder or its name.
     one_pass: bool = False  # Whether the pytorch backend verifies a step's drafts together.
+    gpus: int = 1  # With several, `device` says so too, and `peak_bandwidth` is their sum.
+    ranks: int = 1  # The parts that the kernel runs the model in, on all the GPUs together.
+    kv: str | None = None  # The KV cache's format, where that is not `dtype`.
+
+
+def device_label(card: str, gpus: int, ranks: int) -> str:
+    """Such as "2 x NVIDIA H100" or "NVIDIA H100 as 4 ranks"."""
+    return f"{gpus} x " * (gpus > 1) + card + f" as {ranks} ranks" * (ranks > gpus)
 
 
 def speculation_note(backend: str, one_pass: bool = False) -> str | None:

@@ -93,6 +93,8 @@ class Copy:
     weights: str | None = None
     speculate: bool = False
     drafter: str | Path | None = "none"  # As `Engine.load` takes it.
+    gpus: int = 1
+    ranks: int | None = None
     _engine: Engine | None = None
 
     @property
@@ -115,6 +117,8 @@ class Copy:
                 max_batch=1,
                 progress=progress,
                 drafter=self.drafter if self.speculate else None,
+                gpus=self.gpus,
+                ranks=self.ranks,
             )
         return self._engine
 

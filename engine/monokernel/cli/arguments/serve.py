@@ -29,7 +29,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     text = "a site whose pages may call the server, such as http://localhost:3000; repeatable"
     add("--allow-origin", action="append", default=[], metavar="ORIGIN", help=text)
     add = parser.add_argument_group("replicas").add_argument
-    text = "run N engines on Ray Serve, with a GPU each, behind this address; there is then no playground"
+    text = "run N engines on Ray Serve, each with its own --gpus, behind this address; there is then no playground"
     add("--replicas", type=at_least(1), metavar="N", help=text)
     text = "the Ray cluster to run them on, of which this machine is a node (default: a private one on this machine)"
     add("--ray-address", metavar="HOST:PORT", help=text)

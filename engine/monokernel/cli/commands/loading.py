@@ -30,6 +30,8 @@ def load_engine(
             chat_template=getattr(args, "chat_template", None),
             revision=args.revision,
             drafter=args.drafter,
+            gpus=args.gpus,
+            ranks=args.ranks,
         )
     info = engine.info
     if info.note:

@@ -16,6 +16,12 @@
 [[maybe_unused]] constexpr int kRopes = 1;
 [[maybe_unused]] constexpr bool kLongRope = false;
 [[maybe_unused]] constexpr int kRopePitch = 64;
+[[maybe_unused]] constexpr bool kLanes = false;
+[[maybe_unused]] constexpr int kLaneDelay = 0;
+[[maybe_unused]] constexpr bool kLaneEarlySum = false;
+[[maybe_unused]] constexpr float kLaneEarlyScale = 1.0f;
+[[maybe_unused]] constexpr bool kLanesMerge = false;
+[[maybe_unused]] constexpr bool kLaneMean = false;
 [[maybe_unused]] constexpr int kWarps = 8;
 [[maybe_unused]] constexpr int kPrefetchBytes = 64;
 [[maybe_unused]] constexpr int kDepth = 2;
@@ -36,6 +42,7 @@
 [[maybe_unused]] constexpr bool kSteadyPrefetch = true;
 [[maybe_unused]] constexpr float kDraftSharpness = 1.6666666666666667f;
 [[maybe_unused]] constexpr float kDraftNoise = 0.8f;
+[[maybe_unused]] constexpr int kLinkLatencyNs = 0;
 [[maybe_unused]] constexpr bool kTma = true;
 [[maybe_unused]] constexpr int kSlots = 10;
 [[maybe_unused]] constexpr int kSlotBytes = 16384;
@@ -51,7 +58,10 @@
 [[maybe_unused]] constexpr int kLogitRows = 384;
 [[maybe_unused]] constexpr int kVectorValues = 31040;
 [[maybe_unused]] constexpr int kOutputSets = 0;
+[[maybe_unused]] constexpr bool kOutputNorms = false;
 [[maybe_unused]] constexpr int kDraftLogBytes = 0;
+[[maybe_unused]] constexpr int kLinkStages = 2;
+[[maybe_unused]] constexpr int kInboxBytes = 134144;
 [[maybe_unused]] constexpr int kTrueHidden = 2048;
 [[maybe_unused]] constexpr float kRmsEps = 1e-05f;
 [[maybe_unused]] constexpr float kEmbeddingScale = 1.0f;
@@ -86,9 +96,11 @@
 [[maybe_unused]] constexpr int kMaxEos = 8;
 [[maybe_unused]] constexpr int kTapPositions = 32;
 [[maybe_unused]] constexpr int kInPrompt = 1073741824;
+[[maybe_unused]] constexpr int kMaxRanks = 8;
 [[maybe_unused]] constexpr int kFaultExchange = 1;
 [[maybe_unused]] constexpr int kFaultWeights = 2;
 [[maybe_unused]] constexpr int kFaultSharedMemory = 3;
+[[maybe_unused]] constexpr int kFaultRank = 4;
 [[maybe_unused]] constexpr int kRepackThreads = 256;
 [[maybe_unused]] constexpr int kRepackShares = 16;
 [[maybe_unused]] constexpr int kDeltaTokens = 12;

@@ -12,6 +12,7 @@
 template <int Tokens>
 DEVICE u32 forward(State& state) {
   embed<Tokens>(state);
+  if (kLanes) state.step_tags ^= low_bits(node_count<Tokens>(state));
   if constexpr (Tokens > 1) {
     plan_layer(state, 0);
     sync_consumers();
@@ -41,9 +42,11 @@ DEVICE void consume(const Launch& launch, int own_warp) {
   if (ptx::thread() == 0) shared().finished = 1;
 }
 
-KERNEL(kThreads + 32) decode(BY_VALUE Launch launch) {
+KERNEL(kThreads + 32) decode(BY_VALUE Launches launches) {
+  const Launch& launch = launches.of_rank[kCardRanks > 1 ? ptx::grid_row() : 0];
   if (!ptx::shared_memory_is_in_place()) trap_with(launch, kFaultSharedMemory);
   if (ptx::thread() == 0) shared().deadline_ns = ptx::nanoseconds() + launch.budget_ns;
+  if (kRanks > 1 && ptx::thread() == 0) shared().rank = launch.link.rank;
   if (kRouted && ptx::thread() == 0) ptx::barrier_init(&routes().known, 1);
   open_drafter<Drafter>(launch);
   open_ring();

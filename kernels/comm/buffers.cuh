@@ -60,7 +60,7 @@ constexpr int kTreeWords = sizeof(TokenTree) / 4;
 
 // A drafter's NodeBuffers follow.
 struct Mailboxes {
-  NodeBuffers<2, (kOutputSets > 0), Mixers, WithActivations> of_node[kStepTokens];
+  NodeBuffers<2, kOutputNorms || kLaneMean, Mixers, WithActivations> of_node[kStepTokens];
   // The sampler's exchanges follow one another directly, so rule 2 takes two mailboxes in turn.
   alignas(128) u32 argmaxes[2][kBlocks][2];
   alignas(128) u32 searches[2][kWarps][kBlocks][2];

@@ -3,6 +3,7 @@
 #include "common/types.cuh"
 
 struct AcceptanceStats;
+struct Inbox;
 struct Mailboxes;
 struct NgramTable;
 
@@ -38,6 +39,15 @@ struct Sequence {
   int context;       // The positions that its caches have space for.
 };
 
+// How a rank reaches the others: see comm/link.cuh. Ranks may share an inbox. All are zeroed before any rank starts.
+struct Link {
+  Inbox* inbox;
+  Inbox* inboxes[kMaxRanks];  // Every one, its own too.
+  int inbox_count;
+  int rank;
+};
+
+// One rank's. Only the first proposes drafts, reads the stop flag and writes records.
 struct Launch {
   const char* streams;     // The packed matrices: see pipeline/layout.cuh.
   const u16* vectors;      // [layer][kVectorValues]: see layers/vectors.cuh.
@@ -46,7 +56,7 @@ struct Launch {
   const float* rope;       // [position][pair][cos, sin], with the tables of all layers side by side.
   const int* windows;      // [layer]; 0 attends to everything.
   Mailboxes* mailboxes;    // Zeroed before each launch.
-  float* node_logits;      // [node][vocab]: too many for shared memory.
+  float* node_logits;      // [node][row of the head]: too many for shared memory.
   NgramTable* ngrams;
   void* draft_log;             // See delta_net/state.cuh.
   u32* routed;                 // [layer][expert]: counts the times that each is chosen.
@@ -59,14 +69,20 @@ struct Launch {
   u64* stop;                   // Host memory: the host sets it to end the launch.
   u64* fault;                  // Host memory: the kernel sets it before it traps.
   u64 budget_ns;               // The launch ends with the first step after this long.
-  int step_tokens;        // The most tokens in a step, up to kStepTokens.
-  int opening_threshold;  // What drafting at all must be expected to gain, in tokens times kCertain,
-  int draft_threshold;    // each draft,
-  int later_threshold;    // and each that comes after a step's fourth token.
-  u32 drafting;           // Bit n: the drafter runs for sequence n,
-  u32 first_drafting;     // and does so before the launch's first step too,
-  int draft_depth;        // at most this many times a step,
-  float pass_threshold;   // while the chance that its drafts so far are right is above this.
-  int count;              // The launch ends with the step that ends any of the sequences.
+  int step_tokens;             // The most tokens in a step, up to kStepTokens.
+  int opening_threshold;       // What drafting at all must be expected to gain, in tokens times kCertain,
+  int draft_threshold;         // each draft,
+  int later_threshold;         // and each that comes after a step's fourth token.
+  u32 drafting;                // Bit n: the drafter runs for sequence n,
+  u32 first_drafting;          // and does so before the launch's first step too,
+  int draft_depth;             // at most this many times a step,
+  float pass_threshold;        // while the chance that its drafts so far are right is above this.
+  int count;                   // The launch ends with the step that ends any of the sequences.
   Sequence sequences[kMaxStepTokens];
+  Link link;
+};
+
+// The ranks on one card. Each has a row of the grid.
+struct Launches {
+  Launch of_rank[kCardRanks];
 };

@@ -55,6 +55,7 @@ struct Shared {
   u64 empty[kSlots];
   u64 deadline_ns;
   volatile u32 finished;
+  int rank;
 };
 static_assert(sizeof(Shared) <= kSharedBytes, "the plan miscounts shared memory");
 

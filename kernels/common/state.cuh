@@ -13,9 +13,12 @@ struct State {
   Trace trace;
   u32 tags = 0;         // Bit n: of node n's mailboxes. Mixers or FFNs that some layers lack have a byte each.
   u32 split_tags = 0;   // The first node's: see Schedule.
+  u32 step_tags = 0;    // Bit n: of node n's mailboxes that are used once a step.
   u32 partial_set = 0;  // Which of Shared::partial the next batch takes.
   u32 arrivals = 0;
-  Rounds rounds;  // While sampling; otherwise they wait in shared memory, to spare registers.
+  u32 rank_argmaxes = 0;  // Across ranks. Rounds counts the drafter's too.
+  Rounds rounds;          // While sampling; otherwise they wait in shared memory, to spare registers.
+  int layer = 0;          // Only a matrix whose format varies by layer reads it.
 };
 
 // Every stage is compiled for one token, and for kStepTokens, which serves steps of two or more nodes. A node's

@@ -14,8 +14,8 @@ DEVICE void trap_with(const Launch& launch, u32 fault) {
 struct SpinWatchdog {
   u32 polls = 0;
 
-  DEVICE void tick(const Launch& launch, u32 fault) {
+  DEVICE void tick(const Launch& launch, u32 fault, u32 weight = 1) {
     ptx::relax();
-    if (++polls >= kMaxPolls) trap_with(launch, fault);
+    if ((polls += weight) >= kMaxPolls) trap_with(launch, fault);
   }
 };

@@ -4,8 +4,10 @@
 #include "attention/latent.cuh"
 #include "delta_net/conv.cuh"
 #include "delta_net/delta_rule.cuh"
+#include "layers/lanes.cuh"
 #include "layers/moe.cuh"
 #include "layers/output_norm.cuh"
+#include "layers/ranks.cuh"
 
 template <class A>
 DEVICE void add_mixer_output(const State& state, const MixerVectors<A>& vectors, int node, int index, float sum) {
@@ -104,12 +106,26 @@ DEVICE void run_mixer(State& state, const MixerVectors<A>& vectors, int layer) {
   } else {
     run_attention<A, Tokens>(state, vectors, layer);
   }
-  if constexpr (kOutputSets > 0)
+  if constexpr (kOutputNorms) {
+    if constexpr (kRanks > 1) {
+      sync_consumers();
+      all_reduce_outputs<Tokens>(state, kAfterAttention, state.tags, 0);
+    }
     publish_normalised<A, Tokens>(state, kAfterAttention, vectors.attention_out_norm, 1, [](int) {});
+  } else if constexpr (kLanes) {
+    update_lane<Tokens>(state, layer, kAfterAttention);
+  } else if constexpr (kRanks > 1) {
+    all_reduce_into_residual<Tokens>(state, kAfterAttention);
+  }
 }
 
 template <class F, int Tokens>
 DEVICE void publish_ffn_normalised(State& state, const FfnVectors<F>& vectors) {
+  if constexpr (kRanks > 1) {
+    sync_consumers();
+    all_reduce_outputs<Tokens>(state, kAfterMlp, state.tags, F::kApart);
+    if constexpr (F::kApart) all_reduce_outputs<Tokens>(state, kExpertsStage, state.tags >> F::kTagShift, 2);
+  }
   float factor = 1;
   if constexpr (F::kScaled) factor = widen(vectors.residual_scale[0]);
   publish_normalised<TargetMixer, Tokens>(
@@ -142,7 +158,13 @@ DEVICE void run_ffn(State& state, const FfnVectors<F>& vectors, int layer) {
     project_down<L, Tokens>(state, vectors);
     if (kRouted) state.ring.rewind();  // Among routed layers, each is a segment.
   }
-  if constexpr (kOutputSets > 0) publish_ffn_normalised<F, Tokens>(state, vectors);
+  if constexpr (kOutputNorms) {
+    publish_ffn_normalised<F, Tokens>(state, vectors);
+  } else if constexpr (kLanes) {
+    update_lane<Tokens>(state, layer, kAfterMlp);
+  } else if constexpr (kRanks > 1) {
+    all_reduce_into_residual<Tokens>(state, kAfterMlp);
+  }
   signal_arrival<TargetMixer>(state);
   state.trace.end_stage(state.launch);
 }
@@ -150,6 +172,7 @@ DEVICE void run_ffn(State& state, const FfnVectors<F>& vectors, int layer) {
 // Each mixer's code is there once, and each FFN's, however layers pair them.
 template <int Tokens>
 DEVICE void run_layer(State& state, int layer) {
+  state.layer = layer;
   const LayerVectors vectors = {state.launch.vectors + static_cast<long long>(layer) * kVectorValues};
   visit_kind(Mixers{}, layer, [&](auto mixer) {
     using A = decltype(mixer);

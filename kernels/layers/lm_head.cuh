@@ -9,7 +9,8 @@ constexpr u32 kNotFinite = 2;
 
 constexpr float kLargestLogit = 1e18f;  // Leaves range for differences, and for dividing by a temperature.
 
-DEVICE int first_id() { return Head::first(ptx::block()); }
+// Each rank has a run of the vocabulary. The last one's may be padded.
+DEVICE int first_id() { return Head::first(ptx::block()) + (kRanks > 1 ? shared().rank * Head::kRows : 0); }
 DEVICE int own_ids(const Sequence& sequence) { return lesser(Head::rows(ptx::block()), sequence.vocab - first_id()); }
 
 // kSoftcap * tanh(logit / kSoftcap). Infinity stays an error.
@@ -21,7 +22,9 @@ DEVICE float soft_capped(float logit) {
 DEVICE u32 offer_logit(const State& state, const Sequence& sequence, int index, float logit) {
   const int id = first_id() + index;
   const bool finite = fabsf(logit) < kLargestLogit;
-  if (sequence.logits) sequence.logits[static_cast<u64>(state.position - sequence.first) * kVocab + id] = logit;
+  if (sequence.logits && (kRanks == 1 || id < kVocab)) {
+    sequence.logits[static_cast<u64>(state.position - sequence.first) * kVocab + id] = logit;
+  }
   shared().head.logits[index] = finite ? logit : 0;
   return !finite && id < sequence.vocab ? kNotFinite : 0;
 }
@@ -38,9 +41,9 @@ DEVICE u32 project_head(State& state) {
       },
       [&](int node, int index, const float* sums) {
         const int id = first_id() + index;
-        const float logit = soft_capped(sums[0] * inverse_rms(node, kRmsEps));
+        const float logit = soft_capped(kLaneMean ? sums[0] : sums[0] * inverse_rms(node, kRmsEps));
         if (Tokens == 1) status |= offer_logit(state, launch.sequences[0], index, logit);
-        if (Tokens > 1) launch.node_logits[node * kVocab + id] = logit;
+        if (Tokens > 1) launch.node_logits[node * Head::kRows + Head::first(ptx::block()) + index] = logit;
         if (node > 0 || id > 0) return;
         // A trip to the host is slow, but here the ring is long enough to hide it.
         if (ptx::load_host(launch.stop) || ptx::nanoseconds() > shared().deadline_ns) status |= kStopAsked;
@@ -52,7 +55,7 @@ DEVICE u32 project_head(State& state) {
 
 DEVICE u32 fetch_logits(const State& state, const Sequence& sequence, int node) {
   constexpr int kTogether = lesser(8, ceil_div(Head::kMaxRows, kThreads));
-  const float* from = state.launch.node_logits + node * kVocab + first_id();
+  const float* from = state.launch.node_logits + node * Head::kRows + Head::first(ptx::block());
   const int rows = Head::rows(ptx::block());
   u32 status = 0;
   ROLLED for (int first = ptx::thread(); first < rows; first += kTogether * kThreads) {

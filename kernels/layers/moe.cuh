@@ -59,7 +59,7 @@ DEVICE void project_shared_down(State& state) {
   using F = typename L::Ffn;
   multiply_activations<Beside<typename L::Mixer, typename F::SharedExpert>, Tokens>(
       state, [&](int node, int index, const float* sums) {
-        float& value = stage_outputs(node, F::kApart)[index];
+        float& value = stage_outputs<typename L::Mixer>(node, F::kApart)[index];
         value = fmaf(F::kSharedGate ? routes().weights[node][F::kActive + F::kSharedGate - 1] : 1, sums[0], value);
       });
 }
@@ -119,12 +119,12 @@ DEVICE void project_experts_down(State& state, const FfnVectors<typename L::Ffn>
           return Tokens == 1 ? Unscaled{} : windows.load(state, k_tile, slot_of(windows.own_node(state) % Tokens));
         },
         [&](int node, int index, const float* sums) {
-          float& value = stage_outputs(node, 2 * F::kApart)[index];
+          float& value = stage_outputs<typename L::Mixer>(node, 2 * F::kApart)[index];
           if (const int slot = slot_of(node); slot >= 0) {
             const float output = with_bias<F::kBias>(sums[0], vectors.down_bias[expert], index);
             value = fmaf(routes().weights[node][slot], output, value);
           }
-          if (kOutputSets == 0 && turn + 1 == count)
+          if (!kOutputsWait<typename L::Mixer> && turn + 1 == count)
             publish_residual<typename L::Mixer>(state, node, index, value, kAfterMlp);
         },
         Tokens == 1 ? slot_of(0) * F::Down::kKTiles : 0);

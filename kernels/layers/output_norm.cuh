@@ -12,17 +12,11 @@ DEVICE void for_own_rows(Take take) {
   }
 }
 
-// For one warp: adds a node's `outputs`, normalised, to `to`, and leaves them zero. A is any of the model's mixers.
-template <class A, class Weight>
-DEVICE void add_normalised(State& state, int node, OutputNorm which, float* outputs, const Weight* weights, float* to) {
+// For one warp of every block, from each lane's sum of squares. A is any of the model's mixers.
+template <class A>
+DEVICE float grid_inverse_rms(State& state, int node, OutputNorm which, u32 tag, float squares) {
   constexpr int kMine = ceil_div(kBlocks, 32);
   u32* mailbox = node_buffers<A>(state, node).squares[which];
-  const u32 tag = which < kSharedOutput ? tag_of(state.tags, node) : ffn_tag<Experts>(state, node);
-  float squares = 0;
-  for_own_rows([&](int index, int row) {
-    ptx::prefetch_line(weights + row);
-    squares = fmaf(outputs[index], outputs[index], squares);
-  });
   squares = warp_sum(squares);
   if (lane() == 0) publish(mailbox + ptx::block(), ptx::bits(squares), tag);
   PendingLoad<1> pending[kMine];
@@ -30,7 +24,19 @@ DEVICE void add_normalised(State& state, int node, OutputNorm which, float* outp
   receive(state, pending);
   squares = 0;
   UNROLL for (const PendingLoad<1>& one : pending) squares += one.value(0);
-  const float scale = ptx::rsqrt(fmaf(warp_sum(squares), 1.0f / kTrueHidden, A::kRmsEps));
+  return ptx::rsqrt(fmaf(warp_sum(squares), 1.0f / kTrueHidden, A::kRmsEps));
+}
+
+// For one warp: adds a node's `outputs`, normalised, to `to`, and leaves them zero.
+template <class A, class Weight>
+DEVICE void add_normalised(State& state, int node, OutputNorm which, float* outputs, const Weight* weights, float* to) {
+  const u32 tag = which < kSharedOutput ? tag_of(state.tags, node) : ffn_tag<Experts>(state, node);
+  float squares = 0;
+  for_own_rows([&](int index, int row) {
+    ptx::prefetch_line(weights + row);
+    squares = fmaf(outputs[index], outputs[index], squares);
+  });
+  const float scale = grid_inverse_rms<A>(state, node, which, tag, squares);
   for_own_rows([&](int index, int row) {
     to[index] = fmaf(outputs[index], scale * widen(weights[row]), to[index]);
     outputs[index] = 0;

@@ -2,10 +2,15 @@
 #pragma once
 #include "gemv/rmsnorm.cuh"
 
-// Where a stage adds its outputs: to the residual, or if they are to be normalised first, beside it. Experts that are
-// apart have two more sets. Those beside the residual are zero between stages.
+// Whether a stage's outputs wait beside the residual, to be summed over ranks or normalised. A drafter's never do.
+template <class A>
+constexpr bool kOutputsWait = kOutputSets > 0 && !A::kDrafts;
+
+// Where a stage adds its outputs. Experts that are apart have two more sets. Those beside the residual are zero between
+// stages.
+template <class A = TargetMixer>
 DEVICE float* stage_outputs(int node, int set = 0) {
-  return shared().residual[(kOutputSets > 0) * (1 + set) * kStepTokens + node];
+  return shared().residual[kOutputsWait<A> * (1 + set) * kStepTokens + node];
 }
 
 template <int Tokens>
@@ -35,8 +40,8 @@ DEVICE void publish_residual(const State& state, int node, int index, float valu
 
 template <class A>
 DEVICE void add_to_residual(const State& state, int node, int index, float sum, Residual mailbox) {
-  if constexpr (kOutputSets > 0 && !A::kDrafts) {
-    stage_outputs(node)[index] += sum;  // See layers/output_norm.cuh.
+  if constexpr (kOutputsWait<A>) {
+    stage_outputs(node)[index] += sum;
   } else {
     publish_residual<A>(state, node, index, shared().residual[node][index] += sum, mailbox);
   }

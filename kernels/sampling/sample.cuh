@@ -28,7 +28,7 @@ struct Candidate {
   }
 };
 
-// Every thread of every block returns the same candidate. The fences order this token's cache writes before the next
+// Every thread of every rank returns the same candidate. The fences order this token's cache writes before the next
 // token's reads.
 DEVICE Candidate grid_argmax(State& state, Candidate best) {
   Words<2>* of_warp = shared().warp_results[state.rounds.searches % 2];
@@ -42,6 +42,13 @@ DEVICE Candidate grid_argmax(State& state, Candidate best) {
     all_gather(state, state.launch.mailboxes->argmaxes[state.rounds.argmaxes % 2], state.rounds.argmaxes, best.key,
                best.number(), [&](int, u32 key, u32 number) { best.consider(key, number); });
     best.settle_in_warp();
+    if constexpr (kRanks > 1) {
+      const u32 round = state.rank_argmaxes++;
+      const Words<2> theirs =
+          gather_ranks(state, state.launch.link.inbox->argmaxes[round % 2], round, best.key, best.number());
+      best.consider(theirs.at[0], theirs.at[1]);
+      best.settle_in_warp();
+    }
     if (lane() == 0) shared().choice = best.number();
     ptx::fence();
   }

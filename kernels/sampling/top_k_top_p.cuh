@@ -2,6 +2,7 @@
 // for it together, each warp trying one candidate in each round.
 #pragma once
 #include "comm/all_gather.cuh"
+#include "comm/link.cuh"
 #include "layers/lm_head.cuh"
 
 // The logits at or above a threshold, in the whole vocabulary.
@@ -25,6 +26,7 @@ struct ThresholdSearch {
     }
     all_gather(state, mailbox(), state.rounds.searches, ptx::warp_max(key), 0,
                [&](int, u32 theirs, u32) { key = greater(key, theirs); });
+    if constexpr (kRanks > 1) key = of_ranks(ptx::warp_max(key), 0).at[0];
     const Words<2>* found = pool({ptx::warp_max(key) ^ flip, 0});
     most = from_ordered(found[0].at[0]);
     least = from_ordered(found[1].at[0]);
@@ -47,6 +49,11 @@ struct ThresholdSearch {
                  all_mass += ptx::from_bits(theirs);
                  all_count += number;
                });
+    if constexpr (kRanks > 1) {
+      const Words<2> theirs = of_ranks(ptx::bits(warp_sum(all_mass)), ptx::warp_add(all_count));
+      all_mass = ptx::from_bits(theirs.at[0]);
+      all_count = theirs.at[1];
+    }
     return pool({ptx::bits(warp_sum(all_mass)), ptx::warp_add(all_count)});
   }
 
@@ -74,6 +81,10 @@ struct ThresholdSearch {
 
  private:
   DEVICE u32 (*mailbox())[2] { return state.launch.mailboxes->searches[state.rounds.searches % 2][warp()]; }
+  DEVICE Words<2> of_ranks(u32 word, u32 number) {
+    const u32 round = state.rounds.searches;
+    return gather_ranks(state, state.launch.link.inbox->searches[round % 2][warp()], round, word, number);
+  }
 
   // Ends a round: shares each warp's finding with the block.
   DEVICE const Words<2>* pool(Words<2> finding) {

@@ -1,7 +1,7 @@
 // Begins a step: the first block proposes a token tree, and sends it to the others. After many misses it backs off, and
 // proposes only now and then, so that the steps between cost nothing extra.
 #pragma once
-#include "comm/mailbox.cuh"
+#include "comm/link.cuh"
 #include "speculate/grow.cuh"
 
 constexpr int kNever = 1 << 30;
@@ -78,6 +78,20 @@ DEVICE void propose_drafts(const State& state) {
   }
 }
 
+// From the first rank's first block to the others'.
+DEVICE void pass_between_ranks(State& state, u32* own, bool carries, u32 tag) {
+  const Link& link = state.launch.link;
+  const u32* posted = link.inbox->tree + ptx::thread();
+  if (link.rank == 0) {
+    if (carries) push(link, posted, *own << 1, tag);
+    return;
+  }
+  PendingPush one[1];
+  one[0].expect(posted, tag, carries);
+  receive_pushed(state, one);
+  if (carries) *own = one[0].word(0) >> 1;
+}
+
 // An argmax lies between any two of these, as rule 2 of comm/mailbox.cuh asks.
 DEVICE void broadcast_tree(State& state, u32 tag) {
   static_assert(kTreeWords <= kThreads, "a thread carries a word");
@@ -86,6 +100,7 @@ DEVICE void broadcast_tree(State& state, u32 tag) {
   u32* own = &view<u32>(&shared().tree) + ptx::thread();
   u32* posted = state.launch.mailboxes->tree + ptx::thread();
   if (ptx::block() == 0) {
+    if constexpr (kRanks > 1) pass_between_ranks(state, own, carries, tag);
     if (carries) publish(posted, *own << 1, tag);
     return;
   }
@@ -100,7 +115,7 @@ DEVICE void propose(State& state) {
   const u32 tag = ~tree.proposals & 1;
   if (kStepTokens > 1 && broadcast(tree.nodes[0].position >= tree.next_proposal)) {
     sync_consumers();
-    if (ptx::block() == 0) propose_drafts(state);
+    if (ptx::block() == 0 && (kRanks == 1 || state.launch.link.rank == 0)) propose_drafts(state);
     broadcast_tree(state, tag);
     sync_consumers();
   }

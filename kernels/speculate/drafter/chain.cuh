@@ -19,6 +19,7 @@ DEVICE void open_drafter(const Launch& launch) {
       own.sequences = launch.first_drafting;
       ptx::barrier_init(&own.announced, 1);
     }
+    if (kRanks > 1 && launch.link.rank > 0) return;  // Only the first rank has the drafter.
     for (int i = ptx::thread(); i < D::Head::rows(ptx::block()); i += kThreads) {
       own.ids[i] = launch.draft_ids[D::Head::first(ptx::block()) + i];
     }

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from functools import cache
 from pathlib import Path
 
@@ -20,6 +21,7 @@ HERE = Path(__file__).parent
 COMPILER = ["g++", "-std=c++17", "-O1", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", "-fcf-protection=none"]
 # For fibers.cpp, which all builds share. The kernel itself would take longer to optimise than to run.
 OPTIMISED = ["-O3", *["-mavx2"] * torch.backends.cpu.get_cpu_capability().startswith("AVX")]
+STRUCTS = {"decode": "Launches", "link_test": "LinkTests"}
 ENTRY = """
 extern "C" [[gnu::visibility("default")]] bool run(const void* arguments, int absent) {{
   const auto kernel = [](const void* arguments) {{ {name}(view<{struct}>(arguments)); }};
@@ -55,7 +57,7 @@ def compile_library(source):
 
 @cache
 def build(program):
-    struct = "Launch" if program.name == "decode" else program.name.title().replace("_", "")
+    struct = STRUCTS.get(program.name, program.name.title().replace("_", ""))
     runner = f"run_together({program.blocks}, {program.rows}, {program.threads}, {program.shared_bytes}, absent"
     if program.name == "repack":
         runner = f"run_in_order({program.blocks}, {program.threads}"
@@ -82,6 +84,7 @@ class EmulatorRuntime:
     def __init__(self, sms=3, capability=(9, 0), shared_bytes=100_000, watchdog=False, memory_bytes=1 << 34):
         self.gpu = Gpu("CPU emulator", capability, sms, shared_bytes, memory_bytes, watchdog)
         self.absent_block = -1
+        self.peer_access = True
         self.launches = 0
         self._thread = ThreadPoolExecutor(1)
         self._running = None
@@ -99,6 +102,18 @@ class EmulatorRuntime:
 
     def host_memory(self, count, dtype):
         return torch.zeros(count, dtype=dtype)
+
+    def peer_memory(self, size):
+        return torch.zeros(size, dtype=torch.uint8)
+
+    def reach(self, other):
+        return self.peer_access
+
+    def wait_for(self, others):
+        pass
+
+    def active(self):
+        return nullcontext()
 
     def free_bytes(self):
         return self.gpu.memory_bytes

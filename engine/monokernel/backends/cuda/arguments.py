@@ -1,17 +1,22 @@
 """The structs that the kernels take, and the numbers that both sides must agree on."""
 
 import ctypes
+from collections import abc
 from ctypes import c_float, c_int, c_uint64, c_void_p
+from typing import TypeAlias
 
 from ..ngram.proposer import MAX_STEP_TOKENS, PRIOR_RATES
 
 MAX_EOS = 8  # The host tests for any more.
 TAP_POSITIONS = 32  # The latest, whose hidden states a sequence keeps for the drafter.
 IN_PROMPT = 1 << 30
-FAULT_EXCHANGE, FAULT_WEIGHTS, FAULT_SHARED_MEMORY = 1, 2, 3
+MAX_RANKS = 8
+FAULT_EXCHANGE, FAULT_WEIGHTS, FAULT_SHARED_MEMORY, FAULT_RANK = 1, 2, 3, 4
 REPACK_THREADS, REPACK_SHARES = 256, 16
 DELTA_TOKENS, DELTA_SHARED_BYTES = 12, 14 * 1024
 MOE_THREADS, MOE_SHARES, MOE_TILES = 128, 4, 2
+
+Argument: TypeAlias = "ctypes.Structure | ctypes.Array[ctypes.Structure]"
 
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:
@@ -31,6 +36,12 @@ class Sequence(ctypes.Structure):
     )
 
 
+class Link(ctypes.Structure):
+    """kernels/common/params.cuh describes the fields."""
+
+    _fields_ = (("inbox", c_void_p), ("inboxes", c_void_p * MAX_RANKS), *_fields(c_int, "inbox_count rank"))
+
+
 class Launch(ctypes.Structure):
     """kernels/common/params.cuh describes the fields."""
 
@@ -44,7 +55,22 @@ class Launch(ctypes.Structure):
         ("pass_threshold", c_float),
         ("count", c_int),
         ("sequences", Sequence * MAX_STEP_TOKENS),
+        ("link", Link),
     )
+
+
+class LinkTest(ctypes.Structure):
+    """kernels/link_test.cuh describes the fields."""
+
+    _fields_ = (("link", Link), ("results", c_void_p), ("limit_ns", c_uint64), ("rounds", c_int))
+
+
+def by_card(of_ranks: abc.Sequence[ctypes.Structure], card_ranks: int) -> list[Argument]:
+    """Each card's one argument: an array with an entry for each of its ranks."""
+    if card_ranks == 1:
+        return list(of_ranks)
+    array = type(of_ranks[0]) * card_ranks
+    return [array(*of_ranks[first : first + card_ranks]) for first in range(0, len(of_ranks), card_ranks)]
 
 
 class AcceptanceStats(ctypes.Structure):
@@ -63,7 +89,7 @@ class Repack(ctypes.Structure):
 
     _fields_ = (
         *_fields(c_void_p, "streams values scales zeros unquantised"),
-        *_fields(c_int, "layer pack expert"),
+        *_fields(c_int, "layer pack expert band"),
     )
 
 

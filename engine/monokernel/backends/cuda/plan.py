@@ -49,7 +49,10 @@ class Plan:
 
     @cached_property
     def tuning(self) -> Tuning:
-        return replace(tuning_for(self.spec, self.gpu, self.drafter is not None), **self.changes)
+        tuning = tuning_for(self.spec, self.gpu, self.drafter is not None, self.card_ranks)
+        if self.ranks > 1:  # Prefill's graphs end at each all-reduce.
+            tuning = replace(tuning, whole_graph_tokens=0, mailbox_places=1)
+        return replace(tuning, **self.changes)
 
     @property
     def dtype(self) -> str:
@@ -72,7 +75,7 @@ class Plan:
         mlps = (mlp for kind in spec.kinds for mlp in (kind.ffn, kind.dense) if mlp)
         narrowest = round_up(min(mlp.intermediate for mlp in mlps), tile_k(spec.format))
         rows = (rows for kind in spec.kinds for rows, _ in kind.mixer.matrices(self.hidden).values())
-        most = min(self.gpu.sms, narrowest // 2, spec.vocab, *rows)
+        most = min(self.gpu.sms // self.card_ranks, narrowest // 2, self.head.rows, *rows)
         return ceil(self.hidden / round_up(ceil(self.hidden / most), multiple)) if multiple else most
 
     @property
@@ -111,7 +114,7 @@ class Plan:
 
     @property
     def head(self) -> Matrix:
-        return Matrix(self.spec.vocab, self.hidden, self.spec.head_format)
+        return Matrix(ceil(self.spec.vocab / self.ranks), self.hidden, self.spec.head_format)
 
     @property
     def vector_values(self) -> int:
@@ -188,11 +191,15 @@ class Plan:
     @property
     def output_sets(self) -> int:
         """Of kernels/layers/residual.cuh."""
-        return max(ffn.output_norm + 2 * ffn.apart for ffn in self.ffns)
+        return max(int(self.ranks > 1), *(ffn.output_norm + 2 * ffn.apart for ffn in self.ffns))
+
+    @property
+    def output_norms(self) -> bool:
+        return any(ffn.output_norm for ffn in self.ffns)
 
     @property
     def logit_rows(self) -> int:
-        return ceil(max(self.spec.vocab, self.drafter.vocab if self.drafter else 0) / self.blocks)
+        return ceil(max(self.head.rows, self.drafter.vocab if self.drafter else 0) / self.blocks)
 
     @property
     def slot_bytes(self) -> int:
@@ -233,6 +240,15 @@ class Plan:
         return self.step_tokens * node + 16 * self.blocks * (1 + self.tuning.warps) + 1024
 
     @property
+    def link_stages(self) -> int:
+        """The all-reduces that have a mailbox of their own: see kernels/layers/ranks.cuh and lanes.cuh."""
+        return 2 * len(self.spec.layers) + 1 if self.spec.lanes else 2 + any(ffn.apart for ffn in self.ffns)
+
+    @property
+    def inbox_bytes(self) -> int:
+        return 4 * self.link_stages * self.ranks * (self.step_tokens * self.hidden + self.blocks) + 2048
+
+    @property
     def draft_log_bytes(self) -> int:
         return (self.step_tokens > 1) * sum(self.kinds[index].mixer.draft_log_bytes for index in self.schedule)
 
@@ -265,6 +281,8 @@ class Plan:
         return round_up(stage + sums + nodes + routes + 20 * warps + 640, 128) + self.draft_shared_bytes
 
     def _grid_obstacle(self) -> str | None:
+        if self.card_ranks > self.gpu.sms:
+            return f"{self.gpu.name} has too few SMs for {self.card_ranks} ranks"
         if (count := sum(len(parts) for parts in (self.mixers, self.ffns) if len(parts) > 1)) > _TAG_BYTES:
             return f"the kernel runs up to {_TAG_BYTES} kinds of mixer and MLP that differ by layer, not {count}"
         heads = max(
@@ -279,6 +297,8 @@ class Plan:
     def _drafter_obstacle(self) -> str | None:
         if not (drafter := self.drafter):
             return None
+        if self.spec.lanes:
+            return "a model with lanes has no single hidden state for a drafter to read"
         if drafter.hidden != self.spec.hidden:
             return f"the drafter's hidden size, {drafter.hidden}, is not the model's"
         if not drafter.mtp and (reason := drafter_obstacle(drafter.layer)):

@@ -1,11 +1,12 @@
-"""Compiles and launches through CuPy. All memory is PyTorch's.
+"""Compiles and launches through CuPy. All memory is held by PyTorch's tensors.
 
 Short kernels go to PyTorch's current stream, among its own. The decode kernel has a stream to itself, which first waits
 for the current one.
 """
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 import numpy as np
@@ -13,10 +14,12 @@ import torch
 from torch import Tensor
 
 from ...errors import BackendError, DeviceLostError
+from .arguments import Argument
 from .probe import Gpu, import_cupy, probe
 from .source import Program
 
-Kernel = Callable[[ctypes.Structure], None]
+Kernel = Callable[[Argument], None]
+_PEER_ACCESS_ALREADY_ENABLED = 704  # A cudaError_t.
 
 
 class Runtime(Protocol):
@@ -33,6 +36,22 @@ class Runtime(Protocol):
         """Zeros that the host and a running kernel can both reach."""
         ...
 
+    def peer_memory(self, size: int) -> Tensor:
+        """Zeroed bytes on this card, which any card that can `reach` it may write."""
+        ...
+
+    def reach(self, other: "Runtime") -> bool:
+        """Turns on peer access to another card, if the driver offers it."""
+        ...
+
+    def wait_for(self, others: Iterable["Runtime"]) -> None:
+        """The next decode launch waits for what is queued on these cards too."""
+        ...
+
+    def active(self) -> AbstractContextManager[object]:
+        """Makes this card PyTorch's current one."""
+        ...
+
     def free_bytes(self) -> int: ...
 
     def idle(self) -> bool:
@@ -41,6 +60,8 @@ class Runtime(Protocol):
 
 
 class CudaRuntime:
+    """Of PyTorch's current card."""
+
     def __init__(self) -> None:
         self.gpu = probe()
         self.device = torch.device("cuda", torch.cuda.current_device())
@@ -61,7 +82,10 @@ class CudaRuntime:
         except (cupy.cuda.compiler.CompileException, RuntimeError, OSError) as error:
             raise BackendError(f"the {program.name} kernel did not compile for {self.gpu.name}: {error}") from error
 
-        def launch(arguments: ctypes.Structure) -> None:
+        def launch(arguments: Argument) -> None:
+            if torch.cuda.current_device() != self.device.index:
+                with self.active():
+                    return launch(arguments)
             by_value = np.frombuffer(arguments, f"V{ctypes.sizeof(arguments)}").copy()  # type: ignore[call-overload]
             current = torch.cuda.current_stream(self.device)
             if program.cooperative:
@@ -84,6 +108,29 @@ class CudaRuntime:
     def host_memory(self, count: int, dtype: torch.dtype) -> Tensor:
         return torch.zeros(count, dtype=dtype, pin_memory=True)
 
+    def peer_memory(self, size: int) -> Tensor:
+        with self.active():  # From cudaMalloc itself: peer access does not reach PyTorch's expandable segments.
+            memory = self._cupy.cuda.MemoryPointer(self._cupy.cuda.Memory(size), 0)
+            return torch.as_tensor(self._cupy.ndarray(size, np.uint8, memory), device=self.device).zero_()
+
+    def reach(self, other: Runtime) -> bool:
+        cuda = self._cupy.cuda.runtime
+        if not cuda.deviceCanAccessPeer(self.device.index, other.device.index):
+            return False
+        try:
+            with self.active():
+                cuda.deviceEnablePeerAccess(other.device.index)
+        except cuda.CUDARuntimeError as error:
+            return bool(error.status == _PEER_ACCESS_ALREADY_ENABLED)
+        return True
+
+    def wait_for(self, others: Iterable[Runtime]) -> None:
+        for other in others:
+            self._stream.wait_stream(torch.cuda.current_stream(other.device))
+
+    def active(self) -> AbstractContextManager[object]:
+        return torch.cuda.device(self.device)
+
     def free_bytes(self) -> int:
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(self.device)[0]
@@ -93,3 +140,16 @@ class CudaRuntime:
             return bool(self._stream.query())
         except RuntimeError as error:
             raise DeviceLostError(f"{self.gpu.name} failed: {str(error).splitlines()[0]}") from error
+
+
+def open_cards(count: int) -> list[Runtime]:
+    """PyTorch's current card, and the first of the others."""
+    cards: list[Runtime] = [CudaRuntime()]
+    if count > (found := torch.cuda.device_count()):
+        raise BackendError(
+            f"--gpus {count} needs that many cards, and PyTorch sees {found}; check CUDA_VISIBLE_DEVICES"
+        )
+    for index in [index for index in range(found) if index != cards[0].device.index][: count - 1]:
+        with torch.cuda.device(index):
+            cards.append(CudaRuntime())
+    return cards

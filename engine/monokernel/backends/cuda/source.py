@@ -10,6 +10,7 @@ from types import ModuleType
 
 import torch
 
+from ...model.lanes import Lanes
 from ...model.mixers import DeltaNet
 from ...paths import KERNELS
 from ...reference.model import rounded
@@ -44,7 +45,12 @@ def decode_program(plan: Plan) -> Program:
     source = _render("decode", decode_config(plan), arguments.Launch, arguments.AcceptanceStats)
     level = tuning.register_level if plan.step_tokens == 1 else tuning.multi_register_level
     options = _OPTIONS if level is None else (*_OPTIONS, f"--ptxas-options=--register-usage-level={level}")
-    return Program("decode", source, plan.blocks, plan.threads, plan.shared_bytes, cooperative=True, options=options)
+    return Program("decode", source, plan.blocks, plan.threads, plan.shared_bytes, True, options, plan.card_ranks)
+
+
+def link_test_program(plan: Plan) -> Program:
+    source = _render("link_test", decode_config(plan), arguments.LinkTest)
+    return Program("link_test", source, plan.blocks, 32 * plan.tuning.warps, cooperative=True, rows=plan.card_ranks)
 
 
 def decode_config(plan: Plan) -> str:
@@ -59,9 +65,10 @@ def decode_config(plan: Plan) -> str:
         "logit_rows",
         "vector_values",
     )
-    sizes += ("output_sets", "draft_log_bytes")
+    sizes += ("output_sets", "output_norms", "draft_log_bytes", "link_stages", "inbox_bytes")
     constants = {
         **RopeLayout(plan.spec).constants,
+        **_lanes(plan.spec.lanes),
         **{name: getattr(tuning, name) for name in KERNEL_SETTINGS},
         **{name: getattr(plan, name) for name in (*planned, *sizes)},
         "true_hidden": plan.spec.hidden,
@@ -98,6 +105,18 @@ def delta_prefill_program(plan: Plan) -> Program:
     net = next(kind.mixer for kind in plan.spec.kinds if isinstance(kind.mixer, DeltaNet))
     source = _render("delta_prefill", decode_config(plan), arguments.DeltaPrefill)
     return Program("delta_prefill", source, net.out_dim // 16, 32, arguments.DELTA_SHARED_BYTES)
+
+
+def _lanes(lanes: Lanes | None) -> dict[str, float]:
+    own = lanes or Lanes(count=1, delay=0, early_sum=False, early_scale=1.0, head="split")
+    return {
+        "lanes": lanes is not None,
+        "lane_delay": own.delay,
+        "lane_early_sum": own.early_sum,
+        "lane_early_scale": float(own.early_scale),
+        "lanes_merge": own.head != "split",
+        "lane_mean": own.head == "mean",
+    }
 
 
 def _numbers(module: ModuleType) -> dict[str, int]:

@@ -64,6 +64,10 @@ class Tuning:
     mailbox_places: int = 1  # Addresses that are timed for the mailboxes at load.
     max_polls: int = 1 << 24  # Before a wait times out: some seconds.
 
+    # Ranks, for tests and experiments.
+    host_link: bool = False  # Exchange through pinned host memory, even where device memory would do.
+    link_latency_ns: int = 0  # On one card, an all-reduce's data counts as arrived only this long after it was sent.
+
     # A learned drafter.
     draft_format: Format | None = "int4"
     draft_sharpness: float = SHARPNESS
@@ -76,12 +80,12 @@ KERNEL_SETTINGS = (
     *("warps", "prefetch_bytes", "depth", "quantised_depth", "batch_rows", "resident_registers"),
     *("single_window_columns", "multi_batch_rows", "multi_resident_registers", "multi_loads", "window_columns"),
     *("one_pass", "split_tiles", "long_from", "tiles_ahead", "arrival_slack", "max_polls"),
-    *("steady_prefetch", "draft_sharpness", "draft_noise"),
+    *("steady_prefetch", "draft_sharpness", "draft_noise", "link_latency_ns"),
 )
 
 
-def tuning_for(spec: ModelSpec, gpu: Gpu, drafts: bool) -> Tuning:
-    tuning = replace(_by_size(spec), multi_holds_addresses=_small_heads(spec))
+def tuning_for(spec: ModelSpec, gpu: Gpu, drafts: bool, card_ranks: int = 1) -> Tuning:
+    tuning = replace(_by_size(spec, card_ranks), multi_holds_addresses=_small_heads(spec))
     if len(cache_shape(spec, 1)) == 1 or any(rope.long_frequencies for rope in spec.ropes):
         tuning = replace(tuning, whole_graph_tokens=0)  # That graph has one table, and a cache of one shape.
     if spec.experts:
@@ -112,9 +116,9 @@ def _small_heads(spec: ModelSpec) -> bool:
     return all(isinstance(kind.mixer, Attention) and kind.mixer.head_dim <= 64 for kind in spec.kinds)
 
 
-def _by_size(spec: ModelSpec) -> Tuning:
+def _by_size(spec: ModelSpec, card_ranks: int) -> Tuning:
     """A small model waits only on exchanges. A large one must also keep memory busy through them."""
-    if spec.parameters_per_layer < 8_000_000:
+    if card_ranks * spec.parameters_per_layer < 8_000_000:
         return Tuning(
             fed_tokens=32,
             one_pass=False,

@@ -39,6 +39,8 @@
 [[maybe_unused]] constexpr int kTilesAhead = 3;
 [[maybe_unused]] constexpr int kArrivalSlack = 32;
 [[maybe_unused]] constexpr int kMaxPolls = 16777216;
+[[maybe_unused]] constexpr int kKvPrefetchBytes = 128;
+[[maybe_unused]] constexpr bool kKvOverlap = false;
 [[maybe_unused]] constexpr bool kSteadyPrefetch = true;
 [[maybe_unused]] constexpr float kDraftSharpness = 1.6666666666666667f;
 [[maybe_unused]] constexpr float kDraftNoise = 0.8f;

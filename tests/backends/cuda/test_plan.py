@@ -17,7 +17,7 @@ CONSUMER = Gpu("a consumer card", (12, 0), 20, 99 * 1024, 8 << 30)
 @settings(derandomize=True)
 @given(st.sampled_from(sorted(SHAPES)), st.integers(16, 200), st.sampled_from([99, 163, 227]))
 def test_every_shape_fits_any_card(shape, sms, shared_kb):
-    assume(sms >= 24 or not SHAPES[shape].experts)  # Fewer can't share gpt-oss's logits, and come with 8 GB or less.
+    assume(sms >= 28 or SHAPES[shape].parameters < 8e9)  # Fewer can't share a large vocabulary, and come with 8 GB.
     gpu = replace(CONSUMER, sms=sms, shared_bytes=shared_kb * 1024)
     program = decode_program(Plan(SHAPES[shape], gpu))
     assert min(sms // 2, 72) <= program.blocks <= sms

@@ -1,7 +1,7 @@
 """Fits the kernel to a model and a GPU. Pure arithmetic: static assertions in the kernel check its byte counts."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -11,6 +11,7 @@ from typing import Any
 from ...errors import BackendError
 from ...model.drafter import DrafterSpec
 from ...model.mixers import LatentAttention
+from ...model.sharding import shard
 from ...model.spec import GROUP, NEVER_QUANTISED, Format, ModelSpec
 from ..ngram.proposer import MAX_STEP_TOKENS
 from .layers import FfnKind, LayerKind
@@ -306,6 +307,22 @@ class Plan:
         if any(matrix.rows // matrix.run < self.blocks for matrix in self.draft_matrices.values()):
             return f"the drafter is too small to share among {self.blocks} blocks"
         return None
+
+
+def plan_ranks(
+    spec: ModelSpec, gpus: Sequence[Gpu], ranks: int | None = None, changes: Mapping[str, Any] | None = None
+) -> Plan:
+    """The plan of each rank. There is one for each card, or for each of a model's lanes, unless `ranks` says more."""
+    count, first = ranks or (spec.lanes.count if spec.lanes else len(gpus)), gpus[0]
+    if spec.lanes and count != spec.lanes.count:
+        raise BackendError(f"this model has {spec.lanes.count} lanes, so it runs as that many ranks, not {count}")
+    if count % len(gpus):
+        raise BackendError(f"{count} ranks can't be spread evenly over {len(gpus)} cards")
+    if other := next((gpu for gpu in gpus if gpu.capability != first.capability), None):
+        raise BackendError(f"all ranks must round alike, so {first.name} can't work with {other.name}")
+    least = {name: min(getattr(gpu, name) for gpu in gpus) for name in ("sms", "shared_bytes", "memory_bytes")}
+    gpu = replace(first, watchdog=any(gpu.watchdog for gpu in gpus), **least)
+    return Plan(shard(spec, count), gpu, changes or {}, ranks=count, card_ranks=count // len(gpus))
 
 
 def multi_token(plan: Plan, drafter: DrafterSpec | None = None) -> Plan:

@@ -16,7 +16,16 @@ from torch import Tensor
 from ...model.mixers import DeltaNet
 from ...model.spec import Attention, LayerSpec
 from ...options import Progress
-from ...reference.cache import LayerCache, State, by_layer, layer_caches, stacked_positions, stacked_states
+from ...reference.cache import (
+    LayerCache,
+    State,
+    by_layer,
+    copy_prefix,
+    layer_caches,
+    stacked_positions,
+    stacked_states,
+    write_positions,
+)
 from ...reference.delta_net import gate_reads
 from ...reference.model import (
     add_attention,
@@ -134,7 +143,7 @@ class Prefill:
                 return False
             self._residual[count:size] = 0  # Attention weighs later positions by 0, which would not hide a NaN.
             self._wholes[size]()
-            cache[..., :count, :] = self._own_cache[..., :count, :]
+            copy_prefix(self._model.plan.spec, self._own_cache, cache, count)
             return True
         spec = self._model.plan.spec
         parts = {
@@ -152,7 +161,7 @@ class Prefill:
         return True
 
     def _whole(self, size: int) -> None:
-        for index, own in enumerate(self._own_cache):
+        for index, own in enumerate(layer_caches(self._model.plan.spec, self._own_cache)):
             self._layer(index, own, 0, size, self._work(size), {})
 
     def _layer(
@@ -176,7 +185,7 @@ class Prefill:
             mixer = spec.attention
             queries, new = inputs[: mixer.heads, :count], torch.unflatten(inputs[mixer.heads :, :count], 0, (2, -1))
             if not is_read:
-                cache[:, :, start : start + count] = new
+                write_positions(cache, start, new)
                 return
             attended = attend(queries, new, cache, start, mixer.window, layer.sinks, mixer.scale)
             mixed[:count].view(attended.shape).copy_(attended)

@@ -3,8 +3,9 @@
 from dataclasses import dataclass, replace
 
 from ...gpus import peak_bandwidth
+from ...model.kv import ring_positions
 from ...model.spec import Attention, Format, ModelSpec
-from ...reference.cache import cache_shape
+from ...reference.cache import position_shape
 from ...reference.drafter import NOISE_SHARE, SHARPNESS
 from .probe import Gpu
 
@@ -56,6 +57,8 @@ class Tuning:
     split_tiles: int = 8  # Tiles of 16 positions in a short split, until there are that many splits.
     long_from: int = 2048  # Beyond this many positions, attention takes every block.
     tiles_ahead: int = 3  # Tiles that a warp prefetches into L2.
+    kv_prefetch_bytes: int = 128  # That one of those prefetches is taken to bring. With 0, TMA takes a whole tile.
+    kv_overlap: bool = False  # A warp asks for its next tile's keys and values before it is done with this one's.
     bundles: bool | None = None  # Whether a tree's nodes share tasks. None leaves it to the plan.
 
     # Exchanges.
@@ -80,13 +83,20 @@ KERNEL_SETTINGS = (
     *("warps", "prefetch_bytes", "depth", "quantised_depth", "batch_rows", "resident_registers"),
     *("single_window_columns", "multi_batch_rows", "multi_resident_registers", "multi_loads", "window_columns"),
     *("one_pass", "split_tiles", "long_from", "tiles_ahead", "arrival_slack", "max_polls"),
-    *("steady_prefetch", "draft_sharpness", "draft_noise", "link_latency_ns"),
+    *("kv_prefetch_bytes", "kv_overlap", "steady_prefetch", "draft_sharpness", "draft_noise", "link_latency_ns"),
 )
 
 
 def tuning_for(spec: ModelSpec, gpu: Gpu, drafts: bool, card_ranks: int = 1) -> Tuning:
     tuning = replace(_by_size(spec, card_ranks), multi_holds_addresses=_small_heads(spec))
-    if len(cache_shape(spec, 1)) == 1 or any(rope.long_frequencies for rope in spec.ropes):
+    tuning = replace(tuning, kv_overlap=bool(spec.kv_format))  # An FP8 tile leaves the registers for it.
+    if ring := ring_positions(spec):  # The padding of a short prompt must not wrap.
+        tuning = replace(tuning, whole_graph_tokens=min(tuning.whole_graph_tokens, ring))
+    if (
+        spec.state_values
+        or len(set(map(position_shape, spec.kinds))) > 1
+        or any(rope.long_frequencies for rope in spec.ropes)
+    ):
         tuning = replace(tuning, whole_graph_tokens=0)  # That graph has one table, and a cache of one shape.
     if spec.experts:
         # Even a short prompt activates most experts, so its prefill would be too long for one graph.

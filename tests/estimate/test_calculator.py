@@ -9,9 +9,11 @@ from monokernel.estimate.report import as_text
 from monokernel.estimate.subjects import NAMED, of_spec
 from monokernel.gpus import CARDS, find_card
 from monokernel.model import memory
+from monokernel.model.placement import Placement
 from monokernel.model.presets import SHAPES
 from tests.support.specs import make_spec
 
+KVS = (None, "fp8")
 ROWS = [
     Row("smollm2-135m", None, "H200", 384, 4000, "a test"),
     Row("qwen2.5-coder-1.5b", None, "H200", 384, 1200, "a test"),
@@ -60,6 +62,29 @@ def test_what_does_not_fit_is_told_what_would():
     assert estimate("qwen3-coder-30b-a3b", "4090").would_fit_with.startswith("--weights int4")
     assert estimate("deepseek-v4-pro").would_fit_with == "--gpus 7"
     assert [estimate("deepseek-v4-pro", gpus=count).fits for count in (6, 7)] == [False, True]
+
+
+def test_the_counts_of_cards_suggested_are_those_that_run():
+    assert estimate("llama-3.3-70b", "a40").would_fit_with.endswith(" or --gpus 4")
+    assert estimate("llama-3.3-70b", "4090").would_fit_with == "--gpus 8"
+    assert [estimate("llama-3.3-70b", "4090", gpus=count).fits for count in (4, 8)] == [False, True]
+    assert "over 1, 2, 4, 8 GPUs" in estimate("llama-3.3-70b", gpus=3).not_run["gpus"]
+
+
+def test_several_gpus_follow_the_real_split():
+    one, four, eight = (estimate("qwen2.5-coder-7b", gpus=count, context=30_000) for count in (1, 4, 8))
+    assert (four.bytes_per_token, eight.kv_bytes_per_token) == (one.bytes_per_token, 2 * one.kv_bytes_per_token)
+    assert eight.needed_bytes == 8 * Placement(8).card_bytes(SHAPES["qwen2.5-coder-7b"], 30_000)
+    assert eight.tokens_per_second < eight.bandwidth_limit
+    assert "56 exchanges a token" in eight.not_run["gpus"]
+    assert "1 exchange a token" in estimate("laneformer-2b", gpus=8).not_run["gpus"]
+
+
+def test_an_fp8_cache_is_half_the_bytes_and_is_suggested():
+    plain, halved = (estimate("qwen3-coder-30b-a3b", "4090", weights="int4", context=90_000, kv=kv) for kv in KVS)
+    assert (plain.fits, halved.fits, plain.kv_bytes_per_token) == (False, True, 2 * halved.kv_bytes_per_token)
+    assert plain.would_fit_with.startswith("--kv fp8")
+    assert [estimate("qwen2.5-coder-1.5b", kv=kv).projection for kv in KVS] == [False, True]
 
 
 def test_the_kernels_own_plan_says_whether_a_card_will_do():

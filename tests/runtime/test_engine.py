@@ -186,3 +186,17 @@ def test_a_prediction_that_the_backend_could_not_use_is_refused(prediction):
     with pytest.raises(RequestError) as raised:
         scripted_engine().stream(Request("Hi", prediction=prediction))
     assert raised.value.field == "prediction"
+
+
+def test_an_fp8_cache_reaches_the_backend_and_is_named(tiny_model):
+    def scores(**options):
+        with Engine.load(tiny_model, backend="pytorch", weights="fp8", **options) as engine:
+            result = engine.generate(Request(list(range(40)), max_tokens=1, prompt_logprobs=0))
+            return engine.info.kv, [each.chosen for each in result.prompt_logprobs]
+
+    (no_format, plain), (format, rounded) = scores(), scores(kv="fp8")
+    assert (no_format, format) == (None, "fp8")
+    assert plain != rounded == pytest.approx(plain, abs=0.3)
+    for options, message in (({"kv": "int4"}, "use fp8"), ({"kv": "fp8", "backend": "compiled"}, "leave --kv out")):
+        with pytest.raises(RequestError, match=message):
+            Engine.load("./never/looked/at", **options)

@@ -102,6 +102,7 @@ def test_a_card_holds_the_whole_embedding_and_its_copy_of_a_kv_head():
     table = 2 * spec.vocab * spec.hidden
     beyond_its_part = Placement(4).card_bytes(spec, 2) - (spec.weight_bytes - table) / 4
     assert table + 0.6e9 < beyond_its_part < table + 1e9
+    assert Placement(ranks=4).card_bytes(spec, 1000) == pytest.approx(kernel_bytes(spec, 1000), rel=1e-6)
     on_4, on_8 = (Placement(n).card_bytes(spec, 2000) - Placement(n).card_bytes(spec, 1000) for n in (4, 8))
     assert on_4 == on_8 == pytest.approx(1000 * 28 * 2 * 128 * 2, rel=0.05)
 

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 
 from ..errors import BackendError, DeviceLostError, RequestError
+from ..model.kv import kv_note
 from ..model.placement import ONE_CARD, Placement
 from ..model.precision import format_name, widening_note
 from ..model.spec import ModelSpec
-from ..options import BACKENDS, CPU_MODEL, DEFAULT_CONTEXT_CAP, GPU_MODEL, MOST_BATCH, Progress
+from ..options import BACKENDS, BASELINES, CPU_MODEL, DEFAULT_CONTEXT_CAP, GPU_MODEL, KV_FORMATS, MOST_BATCH, Progress
 from ..weights.base import Weights
 from ..weights.drafter import DrafterWeights
 from .base import Backend, ForeignSpec
@@ -56,6 +57,13 @@ def choose_context(spec: ModelSpec | ForeignSpec, context: int | None) -> int:
     if type(context) is not int or not 2 <= context <= spec.max_positions:
         raise RequestError(f"context is {context!r}; this model takes 2 to {spec.max_positions} tokens", "context")
     return context
+
+
+def check_kv(name: str, kv: str | None) -> None:
+    if kv is not None and kv not in KV_FORMATS:
+        raise RequestError(f"kv is {kv!r}; use {' or '.join(KV_FORMATS)}, or leave it out", "kv")
+    if kv and name in BASELINES:
+        raise RequestError(f"The {name} backend has no {kv} KV cache; leave --kv out", "kv")
 
 
 def check_sharing(speculate: bool, max_batch: int | None) -> None:
@@ -117,7 +125,7 @@ def build(
         notes.append(f"Here the {backend.name} backend runs without the learned drafter ({drafter.name}).")
     if backend.max_batch < (max_batch or 1):
         notes.append(f"Here the {backend.name} backend decodes {backend.max_batch} at a time, not {max_batch}.")
-    notes += filter(None, [widening_note(weights.spec)])
+    notes += filter(None, [widening_note(weights.spec), kv_note(weights.spec)])
     if (format := format_name(weights.spec)) and backend.name != "monokernel":
         notes.append(f"This backend expands the {format} weights to {backend.dtype}, so they save no time or memory.")
     elif backend.dtype != weights.spec.dtype:

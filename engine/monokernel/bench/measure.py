@@ -117,5 +117,5 @@ def _kv_bytes(engine: Engine, context: int, run: Run) -> float:
     kv_values = sum(
         fmean(map(spec.kv_values_per_token, range(context + first, context + last))) for first, last in run.spans
     )
-    value_bytes: int = getattr(torch, engine.info.dtype).itemsize
+    value_bytes: int = 1 if engine.info.kv else getattr(torch, engine.info.dtype).itemsize
     return kv_values * value_bytes

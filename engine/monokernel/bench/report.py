@@ -5,6 +5,7 @@ from dataclasses import asdict
 
 from ..backends.cuda.profile import Profile
 from ..request import Sampling
+from ..runtime.info import kv_label
 from .compare import Report
 from .measure import Measurement
 from .routing import Routing
@@ -88,7 +89,7 @@ def comparison_as_text(found: Comparison) -> str:
 def subject(setup: Setup) -> str:
     format = f"quantised to {setup.weights}" if setup.quantised else f"{setup.weights}, not quantised"
     format = setup.weights if " from " in setup.weights else format  # They were widened.
-    return f"{setup.model}, {'real' if setup.real_weights else 'random'} weights, {format}"
+    return f"{setup.model}, {'real' if setup.real_weights else 'random'} weights, {format}{kv_label(setup.kv)}"
 
 
 def _setup(setup: Setup) -> dict[str, str]:
@@ -168,6 +169,8 @@ def _baseline(report: Report, lane: Measurement) -> str:
     remarks = [_size(lane)] if _size(lane) != _size(main) else []
     if (lane.device, lane.weights) != (main.device, main.weights):
         remarks.append(f"{lane.weights} on {lane.device}")
+    if lane.kv != main.kv:
+        remarks.append("its KV cache is not quantised")
     if lane.quantised:
         remarks.append(f"{lane.weights} expanded at load")
     figures = f"{lane.tokens_per_second:>10,.1f}{lane.first_token_ms:>11,.1f} ms   {report.speedup(lane):.2f}x"

@@ -8,14 +8,16 @@ from dataclasses import dataclass
 from ..backends.ngram.proposer import MAX_STEP_TOKENS
 from ..errors import RequestError
 from ..gpus import Card
-from ..model.memory import remedy
+from ..model.memory import gigabytes, remedy
+from ..model.spec import ModelSpec
 from ..options import ESTIMATE_CONTEXT, MOST_GPUS, WEIGHT_FORMATS
 from .costs import EXCHANGE_SECONDS, fit, fixed_seconds, token_seconds
 from .measurements import Row, Speculation, read_speculations
-from .sizes import Sizes, formats_of, requantises, sizes_of
+from .sizes import Sizes, formats_of, requantises, sizes_of, splits_of
 from .subjects import Subject, of_shape
 
 _REQUANTISED = "This checkpoint is quantised already, and nothing is quantised twice: load its 16-bit release."
+_FP8_CACHE = "An FP8 KV cache has not been timed: it is taken to be read in half the time."
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,7 @@ class Estimate:
     notes: list[str]
     tokens_per_step: float
     step_cost: float
+    kv: str | None
 
 
 class Calculator:
@@ -64,17 +67,18 @@ class Calculator:
         weights: str | None = None,
         context: int | None = None,
         tokens_per_step: float = 1,
+        kv: str | None = None,
     ) -> Estimate:
         context = min(ESTIMATE_CONTEXT, subject.model.max_positions) if context is None else context
         _check(subject, gpus, weights, context, tokens_per_step)
-        sizes = sizes_of(subject.model, weights, context)
+        sizes = sizes_of(subject.model, weights, context, gpus, kv)
         read_bytes = sizes.weight_bytes_per_token + sizes.kv_bytes_per_token
         needed, memory = _needed(sizes, gpus), gpus * card.memory_bytes
         costs = self._costs[self._fitted_card(card)]
-        refusal = subject.refusal_on(card, weights) if gpus == 1 else None
+        refusal = subject.refusal_on(card, weights, gpus, kv)
         fits = needed <= memory and not refusal
-        case = (subject.shape, weights, card.name, context, gpus)
-        row = next((r for r in self._rows if (r.shape, r.weights, r.gpu, r.context, 1) == case), None)
+        case = (subject.shape, weights, card.name, context, gpus, kv)
+        row = next((r for r in self._rows if (r.shape, r.weights, r.gpu, r.context, 1, None) == case), None)
         like = self._likest_speculation(sizes) if tokens_per_step > 1 else None
         row, step_cost = (None, _step_cost(like, tokens_per_step)) if like else (row, 1.0)
         return Estimate(
@@ -91,21 +95,23 @@ class Calculator:
             needed_bytes=needed,
             memory_bytes=memory,
             fits=fits,
-            would_fit_with=None if fits or refusal else _would_fit_with(subject, card, gpus, weights, context),
+            would_fit_with=None if fits or refusal else _would_fit_with(subject, card, gpus, weights, context, kv),
             peak_bandwidth=gpus * card.bandwidth,
             bandwidth_limit=tokens_per_step * gpus * card.bandwidth / read_bytes,
             fixed_microseconds_per_layer=1e6 * fixed_seconds(costs, sizes, card, gpus) / sizes.layers,
             tokens_per_second=tokens_per_step / step_cost / token_seconds(costs, sizes, card, gpus),
             measured_tokens_per_second=row.tokens_per_second if row else None,
             projection=row is None,
-            not_run=dict(self._not_run(subject, card, gpus, refusal)),
+            not_run=dict(self._not_run(subject, card, refusal)) | _gpus_not_run(subject, sizes, gpus, weights),
             notes=[
                 *self._notes(subject, sizes, card, row),
                 *([_speculation_note(like, step_cost)] if like else []),
+                *([_FP8_CACHE] if kv else []),
                 *([_REQUANTISED] if requantises(subject.model, weights) else []),
             ],
             tokens_per_step=tokens_per_step,
             step_cost=step_cost,
+            kv=kv,
         )
 
     def kernel_on(self, card: Card) -> str:
@@ -124,18 +130,17 @@ class Calculator:
         """Whose costs it takes: its own, or those of the card that was measured most."""
         return card.name if card.name in self._costs else self.measured_cards[0]
 
-    def _not_run(self, subject: Subject, card: Card, gpus: int, refusal: str | None) -> Iterator[tuple[str, str]]:
+    def _not_run(self, subject: Subject, card: Card, refusal: str | None) -> Iterator[tuple[str, str]]:
         if subject.obstacle:
             yield "model", subject.obstacle
+        elif isinstance(subject.model, ModelSpec) and subject.model.lanes:
+            yield "model", "A model with lanes has never run on a GPU."
         if card.kernel == "unsupported":
             yield "gpu", f"The kernel does not run on the {card.name}: it needs an NVIDIA card, Ampere or later."
         elif refusal:
             yield "gpu", f"The kernel can't run this model on the {card.name}: {refusal}."
         elif self.kernel_on(card) == "compiles":
             yield "gpu", f"The kernel compiles for the {card.name}, and has never run on one."
-        if gpus > 1:
-            split = f"every matrix split evenly, and two exchanges a layer of {EXCHANGE_SECONDS * 1e6:.0f} µs each"
-            yield "gpus", f"monokernel runs on one GPU. For {gpus}, this assumes {split}."
 
     def _notes(self, subject: Subject, sizes: Sizes, card: Card, row: Row | None) -> Iterator[str]:
         basis = self._fitted_card(card)
@@ -184,13 +189,32 @@ def _needed(sizes: Sizes, gpus: int) -> int:
     return sizes.held_bytes + gpus * sizes.working_bytes
 
 
-def _would_fit_with(subject: Subject, card: Card, gpus: int, weights: str | None, context: int) -> str | None:
-    def need(format: str | None, tokens: int) -> int:
-        return _needed(sizes_of(subject.model, format, tokens), gpus)
+def _gpus_not_run(subject: Subject, sizes: Sizes, gpus: int, weights: str | None) -> dict[str, str]:
+    if gpus == 1:
+        return {}
+    waits = f"{sizes.exchanges} exchange{'s' * (sizes.exchanges > 1)} a token of {EXCHANGE_SECONDS * 1e6:.0f} µs"
+    if gpus in (counts := splits_of(subject.model, weights)):
+        return {"gpus": f"The kernel has never run on several GPUs. This follows its split, and assumes {waits}."}
+    ours = f"monokernel splits this model over {', '.join(map(str, counts))} GPUs. " if counts else ""
+    return {"gpus": f"{ours}For {gpus}, this assumes every matrix split evenly, and {waits}."}
 
-    formats = [format for format in formats_of(subject.model) if not subject.refusal_on(card, format)]
-    if options := remedy(need, gpus * card.memory_bytes, weights, context, formats):
-        return options
-    sizes = sizes_of(subject.model, weights, context)
-    enough = (count for count in range(gpus, MOST_GPUS + 1) if _needed(sizes, count) <= count * card.memory_bytes)
-    return next((f"--gpus {count}" for count in enough), None)
+
+def _would_fit_with(
+    subject: Subject, card: Card, gpus: int, weights: str | None, context: int, kv: str | None
+) -> str | None:
+    def need(format: str | None, tokens: int, count: int = gpus, cache: str | None = kv) -> int:
+        return _needed(sizes_of(subject.model, format, tokens, count, cache), count)
+
+    room = gpus * card.memory_bytes
+    formats = [format for format in formats_of(subject.model) if not subject.refusal_on(card, format, gpus, kv)]
+    fixes = [remedy(need, room, weights, context, formats)]
+    if not kv and (halved := need(weights, context, cache="fp8")) <= room:
+        fixes.insert(0, f"--kv fp8 ({gigabytes(halved)})")
+    # Counts that monokernel does not run are suggested only where none that it runs would do.
+    ours = splits_of(subject.model, weights)
+    for count in (*ours, *range(max(ours, default=0) + 1, MOST_GPUS + 1)):
+        holds = count > gpus and need(weights, context, count) <= count * card.memory_bytes
+        if holds and not subject.refusal_on(card, weights, count, kv):
+            fixes.append(f"--gpus {count}")
+            break
+    return " or ".join(filter(None, fixes)) or None

@@ -15,7 +15,7 @@ from .subjects import of_shape
 
 # Exchanges between blocks in a dense layer. A router adds one, and so does attention over a long context.
 _HAND_OFFS = 5
-# Between GPUs, twice a layer. Assumed, for a fast link: the kernel has never used two.
+# Between GPUs, twice a layer. Assumed, for a fast link: it has never been measured.
 EXCHANGE_SECONDS = 5e-6
 _PULL = 0.2  # Of a cost toward another card's, beside one measurement's.
 
@@ -35,7 +35,7 @@ def amounts(sizes: Sizes, card: Card, gpus: int = 1) -> Terms:
     return Terms(
         hand_offs=_HAND_OFFS * sizes.layers + sizes.routed_layers + long_layers,
         weights=sizes.weight_bytes_per_token / card.bandwidth / gpus,
-        unpacking=(2 * sizes.active_parameters - sizes.weight_bytes_per_token) / gpus,
+        unpacking=sizes.saved_bytes_per_token / gpus,
         cache=(sizes.kv_bytes_per_token + 2 * sizes.state_bytes) / card.bandwidth / gpus,
         routing=sizes.routed_layers,
     )
@@ -43,7 +43,7 @@ def amounts(sizes: Sizes, card: Card, gpus: int = 1) -> Terms:
 
 def fixed_seconds(costs: Terms, sizes: Sizes, card: Card, gpus: int = 1) -> float:
     """What more bandwidth would not shorten, were the weights unquantised."""
-    terms, exchanges = amounts(sizes, card), 2 * sizes.layers * (gpus > 1)
+    terms, exchanges = amounts(sizes, card), sizes.exchanges * (gpus > 1)
     return costs.hand_offs * terms.hand_offs + costs.routing * terms.routing + EXCHANGE_SECONDS * exchanges
 
 

@@ -21,7 +21,8 @@ def as_text(estimate: Estimate) -> str:
 
 def title(estimate: Estimate) -> str:
     cards = f"{estimate.gpus} x {estimate.gpu}" if estimate.gpus > 1 else f"one {estimate.gpu}"
-    return f"{estimate.model} in {estimate.weights} on {cards}, at a context of {estimate.context:,}"
+    cache = f" with an {estimate.kv} KV cache" if estimate.kv else ""
+    return f"{estimate.model} in {estimate.weights} on {cards}, at a context of {estimate.context:,}{cache}"
 
 
 def _speed(estimate: Estimate) -> str:

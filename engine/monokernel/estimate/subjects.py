@@ -9,11 +9,10 @@ from ..gpus import Card
 from ..model.config import Config
 from ..model.families import FAMILIES, read_spec
 from ..model.families.wrappers import WRAPPERS, text_config, unwrap
-from ..model.precision import quantised_spec
 from ..model.presets import SHAPES
 from ..model.spec import ModelSpec
 from .foreign import MOST_LAYERS, read_outline, stored_formats
-from .sizes import Outline
+from .sizes import Outline, as_run, splits_of
 
 _USUAL_LAYERS = "Its sizes are those of a usual decoder with these settings, without any image or audio encoder."
 _DENSE_INSTEAD = " Its sparse attention is counted as if it read the whole KV cache."
@@ -36,11 +35,12 @@ class Subject:
         """The name under which it may have been measured."""
         return next((name for name, spec in SHAPES.items() if spec == self.model and not self.obstacle), None)
 
-    def refusal_on(self, card: Card, weights: str | None) -> str | None:
-        """Why the kernel's plan fails for this card and format, where it runs the model on others."""
-        if isinstance(self.model, ModelSpec) and not self.obstacle and card.kernel != "unsupported":
+    def refusal_on(self, card: Card, weights: str | None, gpus: int = 1, kv: str | None = None) -> str | None:
+        """Why the kernel's plan fails for these cards and formats, where it runs the model on others."""
+        planned = not self.obstacle and card.kernel != "unsupported" and gpus in splits_of(self.model, weights)
+        if isinstance(self.model, ModelSpec) and planned:
             try:
-                plan.Plan(quantised_spec(self.model, weights), Gpu.of(card))
+                plan.plan_ranks(as_run(self.model, weights, kv), [Gpu.of(card)] * gpus, None)
             except BackendError as error:
                 return str(error)
         return None

@@ -6,7 +6,7 @@ from math import ceil
 
 from ..errors import RequestError
 from ..options import GPU_COUNTS
-from .memory import kernel_bytes, working_bytes
+from .memory import cache_bytes, kernel_bytes, prefill_bytes, working_bytes
 from .sharding import rank_counts, shard
 from .spec import ModelSpec
 
@@ -45,11 +45,14 @@ class Placement:
         return shard(spec, self.ranks_for(spec))
 
     def card_bytes(self, spec: ModelSpec, context: int) -> int:
-        """The least on each card in which the kernel serves one request. A card's ranks share their workspace."""
-        own, ranks = self.rank_spec(spec), self.ranks_for(spec)
-        rows = ceil(spec.vocab / ranks)  # Of the LM head. Every rank has the whole embedding.
-        each = kernel_bytes(replace(own, vocab=rows), context) + 2 * (spec.vocab - rows) * spec.hidden
-        return (ranks // self.gpus) * (each - working_bytes(own)) + working_bytes(own)
+        """The least on each card in which the kernel serves one request."""
+        ranks = self.ranks_for(spec)
+        own = replace(self.rank_spec(spec), vocab=ceil(spec.vocab / ranks))  # Its rows of the LM head.
+        # A card's ranks share one whole embedding, RoPE's tables and the libraries' workspaces.
+        embedding, shared_work = 2 * own.vocab * spec.hidden, prefill_bytes(0, routed=spec.experts is not None)
+        another = own.weight_bytes - embedding + cache_bytes(own, context) + working_bytes(own) - shared_work
+        first = kernel_bytes(own, context) - embedding + 2 * spec.vocab * spec.hidden
+        return first + (ranks // self.gpus - 1) * another
 
 
 ONE_CARD = Placement()

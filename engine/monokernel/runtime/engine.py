@@ -1,5 +1,6 @@
 """The Python API: loads a model, and starts requests in order of arrival."""
 
+import copy
 import weakref
 from collections.abc import Callable, Container, Sequence
 from contextlib import AbstractContextManager
@@ -16,6 +17,7 @@ from ..gpus import peak_bandwidth
 from ..model.config import Config
 from ..model.families import read_spec
 from ..model.generation_config import Defaults
+from ..model.kv import with_kv
 from ..model.placement import ONE_CARD, Placement
 from ..model.precision import quantised_spec, weights_name
 from ..model.spec import ModelSpec
@@ -88,6 +90,7 @@ class Engine:
             one_pass=getattr(backend, "one_pass", False),
             gpus=gpus,
             ranks=ranks,
+            kv=ours.kv_format if ours else None,
         )
         self._supports: Container[str] = getattr(backend, "supports", ())
         self._places = backend.max_batch + max_queue
@@ -111,18 +114,21 @@ class Engine:
         drafter: str | Path | None = None,
         gpus: int = 1,
         ranks: int | None = None,
+        kv: str | None = None,
     ) -> Self:
         """`model` is a Hugging Face name, a folder or a GGUF file. `weights`, "fp8" or "int4", quantises it at load.
 
         `revision` is a branch, a tag or a commit of a Hugging Face model; the default is its main branch.
         `chat_template` is a Jinja file to use in place of the model's own templates.
         `drafter` is a folder, a Hugging Face name or "none"; the default is the one that `learn` stored, if any.
+        `kv`, "fp8", halves the KV cache.
         `gpus` splits the model over 2, 4 or 8 cards. `ranks` splits it as many ways on fewer cards, for testing.
         All that is cheap to check comes before the weights' download.
         """
         if type(max_queue) is not int or max_queue < 0:
             raise RequestError(f"max_queue is {max_queue!r}; use a whole number of 0 or more", "max_queue")
         check_format(weights)
+        select.check_kv(backend, kv)
         select.check_sharing(speculate, max_batch)
         backend = select.resolve(backend, placement := Placement(gpus, ranks))
         model = select.default_model() if model is None else model
@@ -132,7 +138,7 @@ class Engine:
         try:
             spec = read_spec(config)
         except UnsupportedError as lack:
-            fallback = Fallback(config, str(lack), backend, weights, drafter, placement.flag)
+            fallback = Fallback(config, str(lack), backend, weights, drafter, placement.flag or (kv and "--kv"))
             context = select.choose_context(fallback.spec, context)
             check_foreign_memory(str(model), fallback.spec)
             text, defaults = _read_text(source, chat_template)
@@ -141,6 +147,7 @@ class Engine:
             return make(built, text, fallback.spec, defaults=defaults, note=why)
         check_format(weights, spec.layer_format)
         _check_split(spec, weights, placement)
+        spec = with_kv(spec, kv)
         context = select.choose_context(spec, context)
         check_memory(str(model), as_likely_stored(spec), backend, weights, context)
         if spec.lanes and drafter not in (None, NONE):
@@ -149,10 +156,11 @@ class Engine:
         text, defaults = _read_text(source, chat_template)
         stored = open_checkpoint(source)
         source.mark_whole()
-        check_memory(str(model), stored.spec, backend, weights, context)
+        check_memory(str(model), with_kv(stored.spec, kv), backend, weights, context)
         calibrated = find_int4(source, stored) if weights == "int4" else None
         tensors = calibrated or quantise(stored, weights)
         learned = drafters.load(source, stored, select.drafts_with_mtp(backend, tensors.spec))
+        tensors = _with_cache_in(tensors, kv)
         if needs_own_class(backend, source, tensors.spec):
             built, note = build_baseline(config, source, context, progress)
         else:
@@ -333,16 +341,26 @@ def engine_from_weights(
     progress: Progress | None = None,
     gpus: int = 1,
     ranks: int | None = None,
+    kv: str | None = None,
 ) -> Engine:
     """For benchmarks: an engine with no tokenizer and no end token."""
     check_format(format, weights.spec.layer_format)
+    select.check_kv(backend, kv)
     backend = select.resolve(backend, placement := Placement(gpus, ranks))
     _check_split(weights.spec, format, placement)
-    context = select.choose_context(weights.spec, context)
-    check_memory(name, weights.spec, backend, format, context)
-    real, weights = not isinstance(weights, RandomWeights), quantise(weights, format)
+    context = select.choose_context(spec := with_kv(weights.spec, kv), context)
+    check_memory(name, spec, backend, format, context)
+    real, weights = not isinstance(weights, RandomWeights), _with_cache_in(quantise(weights, format), kv)
     built, note = select.build(backend, weights, context, progress, speculate, max_batch, placement=placement)
     return Engine(built, None, weights.spec, model=name, real_weights=real, note=note, placement=placement)
+
+
+def _with_cache_in(weights: Weights, kv: str | None) -> Weights:
+    """Backends take the format from the spec. It comes after quantising, whose result must not depend on it."""
+    if kv:
+        weights = copy.copy(weights)
+        vars(weights)["spec"] = with_kv(weights.spec, kv)
+    return weights
 
 
 def _check_split(spec: ModelSpec, format: str | None, placement: Placement) -> None:

@@ -34,6 +34,11 @@ def device_label(card: str, gpus: int, ranks: int) -> str:
     return f"{gpus} x " * (gpus > 1) + card + f" as {ranks} ranks" * (ranks > gpus)
 
 
+def kv_label(kv: str | None) -> str:
+    """It follows the weights' format, wherever that is named."""
+    return f", {kv} KV cache" if kv else ""
+
+
 def speculation_note(backend: str, one_pass: bool = False) -> str | None:
     """What a reader of this backend's tokens per step must know."""
     if backend != "pytorch" or one_pass:

@@ -38,7 +38,9 @@ class Entrants:
         drafter = loaded.drafter_choice if info.drafter else "none"
         copy_as = partial(Copy, model, loaded.source.commit if loaded.source else None, self.context)
         self._copies = [
-            copy_as(info.backend, weights, stacks and weights == STACKED_FORMAT, drafter, info.gpus, info.ranks)
+            copy_as(
+                info.backend, weights, stacks and weights == STACKED_FORMAT, drafter, info.gpus, info.ranks, info.kv
+            )
             for weights in _other_formats(info)
         ]
         self._copies += [copy_as(backend) for backend, why in obstacles.items() if not why]

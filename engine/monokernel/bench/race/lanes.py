@@ -72,6 +72,7 @@ class Served:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self.backend, self.weights = engine.info.backend, weights_option(engine.info.weights)
+        self.kv = engine.info.kv
 
     @property
     def has_drafter(self) -> bool:
@@ -95,6 +96,7 @@ class Copy:
     drafter: str | Path | None = "none"  # As `Engine.load` takes it.
     gpus: int = 1
     ranks: int | None = None
+    kv: str | None = None
     _engine: Engine | None = None
 
     @property
@@ -119,6 +121,7 @@ class Copy:
                 drafter=self.drafter if self.speculate else None,
                 gpus=self.gpus,
                 ranks=self.ranks,
+                kv=self.kv,
             )
         return self._engine
 
@@ -140,6 +143,7 @@ class EngineLane:
         return (
             NAMES.get(self.backend, self.backend)
             + (f" {self._source.weights}" if self._source.weights else "")
+            + (f" with {self._source.kv} KV" if self._source.kv else "")
             + (drafts if self.speculation else "")
             + (f" in a batch of {self.batch}" if self.batch > 1 else "")
         )

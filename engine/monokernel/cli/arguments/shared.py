@@ -4,7 +4,7 @@ import reprlib
 from argparse import Action, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
 
-from ...options import BACKENDS, CPU_MODEL, GPU_COUNTS, GPU_MODEL, MOST_BATCH, WEIGHT_FORMATS
+from ...options import BACKENDS, CPU_MODEL, GPU_COUNTS, GPU_MODEL, KV_FORMATS, MOST_BATCH, WEIGHT_FORMATS
 
 MODEL_HELP = "a Hugging Face name, a folder, a GGUF file or NAME:Q4_K_M"
 DEFAULT_MODEL_HELP = f"{MODEL_HELP} (default: {GPU_MODEL} with a GPU, else {CPU_MODEL})"
@@ -30,10 +30,18 @@ def add_backend(parser: ArgumentParser) -> None:
     parser.add_argument("--backend", choices=BACKENDS, default="auto", metavar="B", help=text)
     text = f"{' or '.join(WEIGHT_FORMATS)}: quantise the weights as they load (default: as they are stored)"
     parser.add_argument("--weights", choices=WEIGHT_FORMATS, metavar="F", help=text)
+    add_kv(parser)
     text = "split the model over 2, 4 or 8 GPUs, inside the kernel (default: 1)"
     parser.add_argument("--gpus", type=int, choices=GPU_COUNTS, default=1, metavar="N", help=text)
     text = "for testing: split it N ways as --gpus does, with ranks that share a card (default: one a GPU)"
     parser.add_argument("--ranks", type=int, choices=GPU_COUNTS, metavar="N", help=text)
+
+
+def add_kv(parser: ArgumentParser) -> None:
+    text = (
+        f"{' or '.join(KV_FORMATS)}: keep the KV cache in half the memory, at some cost in accuracy (default: 16 bits)"
+    )
+    parser.add_argument("--kv", choices=KV_FORMATS, metavar="F", help=text)
 
 
 def add_drafter(add: Callable[..., object]) -> None:

@@ -62,8 +62,8 @@ def _load(args: Namespace, workload: Workload, backend: str, progress: StderrPro
         "max_batch": workload.batch,
         "progress": progress,
     }
-    if backend == args.backend:  # A baseline runs on one card.
-        options |= {"gpus": args.gpus, "ranks": args.ranks}
+    if backend == args.backend:  # A baseline runs on one card, with a plain cache.
+        options |= {"gpus": args.gpus, "ranks": args.ranks, "kv": args.kv}
     try:
         if args.shape is None:
             engine = Engine.load(args.model, weights=format, revision=args.revision, drafter=args.drafter, **options)

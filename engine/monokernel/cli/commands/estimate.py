@@ -27,7 +27,7 @@ def run(args: Namespace) -> int:
 
     subject = subjects.of_shape(args.shape) if config is None else subjects.of_config(args.model, config)
     estimate = Calculator(read_rows()).estimate(
-        subject, card, args.gpus, args.weights, args.context, args.tokens_per_step
+        subject, card, args.gpus, args.weights, args.context, args.tokens_per_step, args.kv
     )
     print(report.as_json(estimate) if args.json else report.as_text(estimate))
     return 0

@@ -12,7 +12,7 @@ from typing import Any, TextIO
 from ...errors import RequestError
 from ...files import read_text
 from ...request import Delta, Request, Result, tokens_per_step
-from ...runtime.info import speculation_note
+from ...runtime.info import kv_label, speculation_note
 from ...text.tools import call_json
 from .inputs import TEXT_LIMIT, read_prediction, read_stdin
 from .terminal import say
@@ -37,12 +37,13 @@ def run(args: Namespace) -> int:
         fields = {name: value for name, value in asdict(result).items() if name != "logprobs"}
         fields |= {"tokens_per_step": tokens_per_step(result), "speculation_note": note}
         fields |= {"model": info.model, "weights": info.weights, "max_batch": info.max_batch, "drafter": info.drafter}
+        fields |= {"gpus": info.gpus, "ranks": info.ranks, "kv": info.kv}
         print(json.dumps(fields), flush=True)
     for line in filter(None, [note, *result.notes]):
         say(line)
     if request.constraints and result.finish_reason == "length":
         say("The answer reached its limit of tokens, so it may be incomplete and invalid.")
-    say(f"{_timings(result, request)}, {info.weights} weights")
+    say(f"{_timings(result, request)}, {info.weights} weights{kv_label(info.kv)}")
     return 0
 
 

@@ -4,6 +4,7 @@ from argparse import Namespace
 
 from ...options import Progress
 from ...runtime.engine import Engine
+from ...runtime.info import kv_label
 from ...runtime.internals import loaded_model
 from .terminal import StderrProgress, say
 
@@ -32,6 +33,7 @@ def load_engine(
             drafter=args.drafter,
             gpus=args.gpus,
             ranks=args.ranks,
+            kv=args.kv,
         )
     info = engine.info
     if info.note:
@@ -40,7 +42,7 @@ def load_engine(
     mode = f"{info.context:,} tokens of context, speculation {'on' if info.speculation else 'off'}, {batch}"
     source = loaded_model(engine).source
     commit = f" at {source.commit[:7]}" if source and source.commit else ""
-    say(f"{info.model}{commit}: {info.backend} on {info.device}, {info.weights}, {mode}")
+    say(f"{info.model}{commit}: {info.backend} on {info.device}, {info.weights}{kv_label(info.kv)}, {mode}")
     if info.drafter:
         say(f"Drafting with {info.drafter}")
     return engine

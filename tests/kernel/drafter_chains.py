@@ -4,12 +4,14 @@ from functools import partial
 
 import torch
 
+from monokernel.backends.arena import Extent
 from monokernel.backends.cuda.sequence import Sequence
+from monokernel.backends.ngram.proposer import MAX_STEP_TOKENS
 from monokernel.reference.drafter import Drafter
 from monokernel.reference.drafter import cache_shape as draft_cache_shape
 from monokernel.reference.model import Model, cache_shape
 
-from .rig import Widened, random_tokens
+from .rig import Widened, poisoned_cache, random_tokens
 
 
 def reference_chain(rig, weights, tokens, found):
@@ -42,11 +44,12 @@ def chain_errors(rig, drafter):
     worst = []
     for seed, fed in ((0, 7), (1, 1), (2, 4)):
         tokens = random_tokens(rig.spec, 30, seed)
-        cache, _ = backend.cache.claim([0], False)
-        sequence = Sequence(rig.job(tokens, 20, speculate=True), cache, 29 - fed, rig.spec.vocab)
-        sequence.draft_cache = backend.cache.attached(cache).fill_(torch.nan)
+        cache = poisoned_cache(backend)
+        attached = cache.new_full(draft_cache_shape(drafter.spec, backend.context + MAX_STEP_TOKENS), torch.nan)
+        extent = Extent([cache], backend.context, attached=attached)
+        sequence = Sequence(rig.job(tokens, 20, speculate=True), extent, 29 - fed, rig.spec.vocab)
         sequence.taps = torch.full(backend._drafter.taps_shape, torch.nan, device=cache.device)
-        read_taps = partial(backend._drafter.prefill, tokens, sequence.draft_cache)
+        read_taps = partial(backend._drafter.prefill, tokens, attached)
         backend.prefill.run(tokens[: 29 - fed], cache, 0, sequence.job.cancelled, read_taps)
         budget, multi.budget_ns = multi.budget_ns, 0  # A step a launch.
         for positions in (fed, 8):
@@ -54,7 +57,7 @@ def chain_errors(rig, drafter):
             while multi.running:
                 multi.collect()
         multi.budget_ns = budget
-        found = sequence.draft_cache[:, :, :33].float()
+        found = attached[:, :, :33].float()
         expected = reference_chain(rig, drafter, tokens, found)
         errors = ((found - expected).square().sum((0, 1, 3)) / expected.square().sum((0, 1, 3))).sqrt()
         worst.append(float(errors.max()))

@@ -88,16 +88,17 @@ def random_tokens(spec, count, seed=0):
     return torch.randint(spec.vocab, (count,), generator=torch.Generator().manual_seed(seed)).tolist()
 
 
-def poisoned_cache(backend, busy=()):
+def poisoned_cache(backend):
     """A read of any position that was never written spoils the result."""
-    cache = backend.cache.claim([0], False, busy)[0].fill_(torch.nan)
+    shape, dtype = cache_shape(backend.plan.spec, backend.context), getattr(torch, backend.dtype)
+    cache = torch.full(shape, -1, dtype=torch.int16, device=backend.runtime.device).view(dtype)  # NaN in FP8 too.
     recurrent_state(backend.plan.spec, cache).zero_()
     return cache
 
 
-def recording(backend, job, prefilled=0, busy=()):
+def recording(backend, job, prefilled=0):
     """A Sequence for the job, and the logits that it will leave for each position from `prefilled`."""
-    cache, vocab = poisoned_cache(backend, busy), backend.plan.spec.vocab
+    cache, vocab = poisoned_cache(backend), backend.plan.spec.vocab
     long_rope = backend.plan.spec.is_long(len(job.prompt))
     if prefilled:
         backend.prefill.run(job.prompt[:prefilled], cache, 0, job.cancelled, long_rope=long_rope)

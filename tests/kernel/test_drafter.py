@@ -77,11 +77,9 @@ def test_it_backs_off_where_it_misses_and_still_sees_every_position(rigs, monkey
     backend, unseen = rig.backend, []
     monkeypatch.setattr(backend.kernels.multi, "budget_ns", 10**12)
     for count in (30, 34):
-        for cache in backend.cache.tensors:
-            backend.cache.attached(cache).zero_()
         backend.ngram_table.zero_()
         (tokens,) = together(rig, [replace(job, max_tokens=count)])
-        cached = sum(backend.cache.attached(cache).float() for cache in backend.cache.tensors)
+        cached = backend.cache.pool.idle[-1].attached.float()
         found = cached[:, :, : int(cached[0, 0].any(-1).sum())]
         expected = reference_chain(rig, drafter, [1, *tokens[: found.shape[2]]], found)
         assert (found - expected).norm() < 0.03 * expected.norm()

@@ -12,6 +12,7 @@ from tests.backends.test_constraint import END, SLOTS, VOCAB, Slots
 from tests.support.drafters import make_drafter
 from tests.support.families import spec_of
 
+from .crowd import check_crowded_answers
 from .rig import TOLERANCE, Edited, Rig, forced_logits, masked_choices, random_tokens, sharpen_attention, together
 
 FP16 = {"dtype": "float16"}
@@ -73,7 +74,7 @@ def test_logits_are_the_references_and_have_the_same_bits_in_any_step(rigs, case
 def state_after(rig, job):
     """Its tokens, how many of them were drafted, and the recurrent state that it leaves."""
     batches = list(rig.backend.decode(job))
-    state = recurrent_state(rig.spec, rig.backend.cache.tensors[-1]).clone()
+    state = recurrent_state(rig.spec, rig.backend.cache.pool.idle[-1].caches[0]).clone()
     drafted = sum(verdict.drafted for batch in batches for verdict in batch.verdicts)
     return [token for batch in batches for token in batch.ids], drafted, state
 
@@ -145,3 +146,10 @@ def test_a_text_that_outgrows_longropes_short_table_is_prefilled_again(make_runt
         assert [each.chosen for batch in batches for each in batch.logprobs] == pytest.approx(expected, abs=0.02)
         assert len(expected) == 9
     assert next(rig.backend.decode(rig.job(text, 1, prefix_cache=True))).cached == len(text) - 1
+
+
+@pytest.mark.parametrize("case", ["gemma3", "qwen3_5"])
+def test_a_drafter_s_cache_and_a_recurrent_state_move_with_their_conversation(rigs, monkeypatch, case):
+    seen = check_crowded_answers(rigs(case), monkeypatch, 1, 3, logit_bias=FEW_TOKENS)
+    assert seen["parked"]
+    assert seen["resumed"]

@@ -13,7 +13,8 @@ from monokernel.runtime.internals import loaded_model, stream_alone
 from monokernel.text.example_prompts import load_suggestions
 from tests.support.specs import make_spec
 
-from .rig import Edited, Rig, random_tokens, recording, sharpen_attention, together
+from .crowd import check_crowded_answers
+from .rig import Edited, Rig, poisoned_cache, random_tokens, recording, sharpen_attention, together
 
 # Every layer has its own schedule, and positions near 32 and 48 change the number of splits and then the method.
 SPEC = make_spec(32, 32, 1, 1, 32, 67, (0, 5, 40))
@@ -100,7 +101,7 @@ def test_trees_leave_the_logits_and_the_cache_of_plain_steps(rig, monkeypatch):
     assert drafted(speculate(rig, plain)) >= 16  # Lone chains would get a third.
     alone, expected = recording(rig.backend, plain, 23)
     rig.backend.kernels.single.run([alone])
-    sequence, logits = recording(rig.backend, replace(plain, speculate=True), 23, [alone.cache])
+    sequence, logits = recording(rig.backend, replace(plain, speculate=True), 23)
     assert sum(record.verdict.drafted for record in rig.backend.kernels.multi.run([sequence])) >= 16
     assert torch.equal(logits, expected)
     assert torch.equal(sequence.cache[..., :59, :], alone.cache[..., :59, :])
@@ -180,8 +181,8 @@ def test_one_launch_takes_them_all_and_spare_places_go_to_drafts(rig, count):
     jobs = [job(rig, 7 + 9 * index, 8, NOISE, vocab=POISON) for index in range(count)]
     texts, sequences = [answer(rig, each)[0] for each in jobs], []
     for each, text in zip(jobs, texts, strict=True):
-        each, busy = replace(each, speculate=True, prediction=text), [other.cache for other in sequences]
-        sequences.append(recording(rig.backend, each, len(each.prompt) - 1, busy)[0])
+        each = replace(each, speculate=True, prediction=text)
+        sequences.append(recording(rig.backend, each, len(each.prompt) - 1)[0])
     rig.backend.kernels.multi.start(sequences)
     while rig.backend.kernels.multi.running:
         rig.backend.kernels.multi.collect()
@@ -225,7 +226,7 @@ def test_the_real_model_writes_the_same_with_drafts_and_neighbours(real_engine, 
 
 
 def test_costs_are_measured_up_to_the_end_of_the_context(rig):
-    costs = measure_costs(rig.backend.kernels.multi, rig.backend.cache.claim([0], False)[0].zero_(), SPEC.vocab)
+    costs = measure_costs(rig.backend.kernels.multi, poisoned_cache(rig.backend).zero_(), SPEC.vocab)
     assert costs.positions == (52,)
     assert min(costs.at(52, 1)[1:]) > 0
 
@@ -234,3 +235,18 @@ def test_a_threshold_follows_the_position_and_a_batch_pays_only_for_each_draft()
     costs = DraftCosts((100, 300), ((0.4, 0.1, 0.2), (0.8, 0.2, 0.4)))
     assert costs.at(200, 1) == (3072, 768, 1536)
     assert costs.at(0, 4) == (0, round(5120 * 0.4 / 1.7), round(5120 * 0.8 / 1.7))
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.gpu) for seed in (10, 20, 30))])
+def test_answers_that_crowd_the_pool_are_what_they_are_alone(rig, monkeypatch, seed):
+    seen = check_crowded_answers(rig, monkeypatch, seed, 5, vocab=POISON)
+    assert seen["parked"]
+    assert seen["resumed"]
+
+
+def test_a_prompt_that_is_scored_lets_others_have_their_tokens(rig):
+    running, scored = rig.backend.decode(job(rig, 3, 97)), rig.backend.decode(job(rig, 90, 1, prompt_logprobs=0))
+    next(running)
+    assert 32 <= next(scored).prefilled < 89
+    running.close()
+    assert len(list(scored)[-1].prompt_logprobs) == 89

@@ -10,7 +10,7 @@ import torch
 
 from monokernel import BackendError, Engine
 from monokernel.backends.cuda.probe import Gpu
-from monokernel.model import memory
+from monokernel.model import budget, memory
 from monokernel.model.precision import format_name, quantised_spec
 from monokernel.model.presets import SHAPES
 from monokernel.quantise.at_load import quantise
@@ -47,11 +47,11 @@ def host(monkeypatch, tmp_path):
     """Returns a function that sets a machine's kilobytes. It has no GPU."""
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     for name in ("_MEMINFO", "_CGROUP_LIMIT"):
-        monkeypatch.setattr(preflight, name, tmp_path / name)
+        monkeypatch.setattr(budget, name, tmp_path / name)
 
     def build(memory, swap=0, container="max"):
-        preflight._MEMINFO.write_text(f"MemTotal:   {memory} kB\nMemAvailable:   1 kB\nSwapTotal:   {swap} kB\n")
-        preflight._CGROUP_LIMIT.write_text(f"{container}\n")
+        budget._MEMINFO.write_text(f"MemTotal:   {memory} kB\nMemAvailable:   1 kB\nSwapTotal:   {swap} kB\n")
+        budget._CGROUP_LIMIT.write_text(f"{container}\n")
 
     return build
 
@@ -72,7 +72,7 @@ def test_the_spec_that_is_sized_is_the_one_that_loads(spec, format, name):
 def test_the_refusal_names_the_need_what_is_free_and_a_format_that_fits(gpu):
     assert gpu(24, CODER) == (
         "M needs 65.6 GB of GPU memory in 16 bits with a context of 32,768 tokens, and The card has 24.0 GB free; "
-        "it would fit with --weights int4 (22.3 GB)"
+        "it would fit with --weights int4 (22.4 GB)"
     )
     assert "--weights fp8" in gpu(40, CODER)
     assert "no --weights or --context would" in gpu(48, OSS)

@@ -67,14 +67,15 @@ class Verdict(NamedTuple):
 
 @dataclass(frozen=True)
 class Tokens:
-    """One or more new tokens."""
+    """New tokens. A job that waits for memory, or is in a long prefill, gives none, so that others can advance."""
 
-    ids: Sequence[int]
-    times: Sequence[float]  # When each was chosen, on the scale of time.perf_counter().
+    ids: Sequence[int] = ()
+    times: Sequence[float] = ()  # When each was chosen, on the scale of time.perf_counter().
     cached: int = 0  # Prompt tokens that needed no prefill.
     logprobs: Sequence[Logprobs] = ()
     verdicts: Sequence[Verdict] = ()  # One for each token, or none if nothing was drafted.
     prompt_logprobs: Sequence[Logprobs] = ()  # With a job's first tokens: one for each of `job.prompt[1:]`.
+    prefilled: int = 0  # Without tokens: how many of the prompt's are in the cache.
 
 
 @dataclass(frozen=True)

@@ -1,187 +1,234 @@
-"""KV caches for several conversations, so that a resent prompt is prefilled only where it is new.
+"""Which tokens each cache in the pool holds, so that a resent prompt is prefilled only where it is new.
 
-A recurrent state can't be cut back to an earlier position as keys and values can, so a slot also keeps snapshots of it.
+Keys and values can be cut back to any position. A recurrent state can't, so a conversation keeps snapshots of it. A
+windowed layer's ring can be cut back only so far, so a prefix that two conversations share gets a cache of its own.
 """
 
-import math
-import mmap
-from collections.abc import Collection, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import compress, count, pairwise
-from operator import ne
+from itertools import pairwise
 from typing import NamedTuple
 
-import torch
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
+from ..model.kv import earliest_cut
 from ..model.memory import MOST_SNAPSHOTS
 from ..model.spec import ModelSpec
-from ..reference.cache import cache_shape, recurrent_state, stacked_positions
+from ..reference.cache import copy_prefix
+from .pool import Pool, Tenant
 
-MAX_SLOTS = 4
 # A template that drops an answer's reasoning also drops the tokens that opened it, at the end of its prompt.
 _REWRITTEN = 8
-_WORTH_A_STOP = 64  # Tokens saved. A stop costs the prefill one more pass over the weights.
+WORTHWHILE = 64  # The tokens that a stop in a prefill, or a wait for another's, must save.
+
+Key = NDArray[np.int32]
+_EMPTY: Key = np.zeros(0, np.int32)
 
 
 class _Snapshot(NamedTuple):
-    state: Tensor  # Never written again, so slots may share it.
+    row: int  # Of `saved_states`.
     lasting: bool
 
 
 @dataclass(eq=False)
-class _Slot:
-    tensor: Tensor
-    tokens: tuple[int, ...] = ()
+class Conversation(Tenant):
+    tokens: Key = field(default_factory=lambda: _EMPTY)  # Others may copy these, also while it runs.
+    coming: Key | None = None  # Its prompt, until that is prefilled.
     prompt_length: int = 0  # The tokens after these are an answer.
-    dirty: bool = False  # Claimed and never committed: a failed request may have left NaN behind.
-    attached: Tensor | None = None
     snapshots: dict[int, _Snapshot] = field(default_factory=dict)  # By how many tokens the state has passed.
     resumable: bool = False  # Its recurrent state has passed just its tokens.
-    stops: tuple[int, ...] = ()
+    stops: tuple[int, ...] = ()  # The lengths at which its prefill is to fill `snapshot_space`.
     branched: bool = False  # Its prompt did not simply go on from an earlier conversation.
+    fork: int = 0  # A length that it shares with a conversation whose rings had moved on.
+    common: bool = False  # It is such a shared prefix, and no prompt continues it in place.
+
+
+@dataclass(eq=False)
+class Claim:
+    """A request's wish for a cache."""
+
+    prompt: Key
+    reuse: bool
+    stalled: bool = False  # It waits for memory.
+    conversation: Conversation | None = None
+    cached: int = 0  # Positions of the prompt that the conversation came with. The last is always left to compute.
+
+
+class _Match(NamedTuple):
+    usable: int
+    shared: int
+    continues: bool  # Taking the source itself needs no copy and loses nothing.
+    source: Conversation | None
 
 
 class PrefixCache:
-    def __init__(self, spec: ModelSpec, context: int, slots: int, device: torch.device, dtype: torch.dtype) -> None:
-        self._spec = spec
-        # Least recently used first.
-        self._slots = [_Slot(_zeros(cache_shape(spec, context), device, dtype)) for _ in range(slots)]
+    def __init__(self, spec: ModelSpec, pool: Pool[Conversation]) -> None:
+        self._spec, self.pool = spec, pool
+        self._waiting: list[Claim] = []
 
-    @property
-    def tensors(self) -> list[Tensor]:
-        """Every slot's tensor. Their addresses never change."""
-        return [slot.tensor for slot in self._slots]
+    @contextmanager
+    def claim(self, prompt: Key, reuse: bool) -> Iterator[Claim]:
+        """A place in the line for `admit`. Afterwards the cache keeps what was last given to `share` or `commit`."""
+        self._waiting.append(claim := Claim(prompt, reuse))
+        try:
+            yield claim
+        finally:
+            if claim in self._waiting:
+                self._waiting.remove(claim)
+            if own := claim.conversation:
+                own.filled, own.coming, own.stops, own.fork = len(own.tokens), None, (), 0
+                own.prompt_length = min(own.prompt_length, own.filled)
+                own.snapshots = {end: each for end, each in own.snapshots.items() if end <= own.filled}
+                self.pool.release(own)
 
-    def attach(self, shape: tuple[int, ...]) -> None:
-        """Gives each slot a second cache, for a drafter, with positions on the same axis. Call it while none is busy.
-
-        Earlier conversations are forgotten, since the new cache has nothing of them.
-        """
-        for slot in self._slots:
-            slot.tokens, slot.prompt_length, slot.snapshots = (), 0, {}
-            slot.attached = None  # Frees an earlier one first.
-            slot.attached = _zeros(shape, slot.tensor.device, slot.tensor.dtype)
-
-    def attached(self, tensor: Tensor) -> Tensor | None:
-        return self._slot_of(tensor).attached
-
-    @torch.inference_mode()
-    def claim(self, prompt: Sequence[int], reuse: bool, busy: Collection[Tensor] = ()) -> tuple[Tensor, int]:
-        """A slot's tensor, and how many of the prompt's positions it holds. The last is always left to compute.
-
-        The tensors of running requests are `busy`: they may be copied from, and not taken.
-        """
-        free = [each for each in self._slots if not any(each.tensor is tensor for tensor in busy)]
-        slot = source = free[0]
-        shared = 0
-
-        def continues(length: int, other: _Slot) -> bool:
-            return length >= other.prompt_length and other in free
-
-        def usable(length: int, other: _Slot) -> int:
-            length = min(length, len(prompt) - 1)
-            if not self._spec.state_values:
-                return length
-            ends = [*other.snapshots, *([len(other.tokens)] if other.resumable else [])]
-            return max((end for end in ends if end <= length), default=0)
-
-        if reuse:
-            matches = [(_shared_length(each.tokens, prompt), each) for each in reversed(self._slots)]
-            # Of equal matches, prefer a slot that this prompt continues: that needs no copy and evicts nothing.
-            shared, source = max(matches, key=lambda match: (usable(*match), match[0], continues(*match)))
-            if shared and continues(shared, source):
-                slot = source
-        valid = usable(shared, source)
+    def admit(self, claim: Claim) -> Conversation | None:
+        """None while it must wait: for memory, or for another's prefill of the same tokens."""
+        pool, prompt, own = self.pool, claim.prompt, Conversation()
+        earlier = self._waiting[: self._waiting.index(claim)]
+        if any(each.stalled for each in pool.running) or any(each.stalled for each in earlier):
+            return None
+        others = [each for each in (*pool.idle, *pool.running) if claim.reuse and each.offset is not None]
+        lengths = {each: _shared_length(each.tokens, prompt) for each in reversed(others)}
+        if any(each.coming is not None for each in others) and self._awaits(prompt, self._match(prompt, lengths)):
+            claim.stalled = False
+            return None
+        claim.stalled = not pool.fits_when_paused(own, len(prompt))
+        if claim.stalled:
+            return None
+        valid, shared, continues, source = self._match(prompt, lengths)
+        branched = not (source and 0 < shared == valid == len(source.tokens))
+        if source and valid and (continues or source in pool.victims(own, len(prompt))):
+            own = source
+        elif source and valid and source.common:
+            pool.release(source)
+        self._waiting.remove(claim)
+        pool.start(own)
+        claim.conversation, claim.cached = own, valid
+        self._fill(own, source if valid else None, valid, len(prompt))
+        own.tokens, own.coming, own.prompt_length = prompt[:valid], prompt, len(prompt)
+        own.resumable, own.common, own.branched = False, False, branched
+        # Where this prompt left the other, and where the next may leave this one.
         if self._spec.state_values:
-            self._restore(slot, source, valid)
-            # Where this prompt left the other, and where the next may leave this one.
             last = len(prompt) - _REWRITTEN
-            slot.stops = (shared,) * (valid + _WORTH_A_STOP <= shared < last) + (last,) * (valid < last)
-            slot.branched = not 0 < shared == valid == len(source.tokens)
-        for cache, origin in zip(self._by_position(slot), self._by_position(source), strict=True):
-            if slot is not source:
-                cache[..., :valid, :] = origin[..., :valid, :]
-            if slot.dirty:
-                cache[..., valid:, :] = 0
-        slot.tokens, slot.prompt_length, slot.dirty = tuple(prompt[:valid]), len(prompt), True
-        slot.resumable = False
-        self._slots.remove(slot)
-        self._slots.append(slot)
-        return slot.tensor, valid
+            own.stops = (shared,) * (valid + WORTHWHILE <= shared < last) + (last,) * (valid < last)
+        elif valid + WORTHWHILE <= shared < len(prompt):
+            own.fork = shared
+        return own
 
-    def stops(self, tensor: Tensor) -> tuple[int, ...]:
-        """The lengths at which a claimed slot's prefill must pause for `snapshot`. Only a recurrent model has any."""
-        return self._slot_of(tensor).stops
-
-    def snapshot(self, tensor: Tensor, length: int, state: Tensor | None = None) -> None:
-        """Its recurrent state has just passed this many tokens, or `state` is a copy from when it had.
+    def snapshot_space(self, own: Conversation, length: int) -> list[Tensor]:
+        """For each rank, where to put the recurrent state that has passed this many tokens, before they are shared.
 
         A run of tool calls only extends its prompts, until the user's next message rewrites them all from the first.
         So that first snapshot outlasts the others. Among equals, the one that saves the fewest tokens goes.
         """
-        slot = self._slot_of(tensor)
-        if len(kept := slot.snapshots) >= MOST_SNAPSHOTS:
-            gaps = {end: end - start for start, end in pairwise([0, *sorted(kept)])}
-            del kept[min(kept, key=lambda end: (kept[end].lasting, gaps[end]))]
-        kept[length] = _Snapshot(recurrent_state(self._spec, tensor).clone() if state is None else state, slot.branched)
+        if length not in (kept := own.snapshots):
+            if len(kept) >= MOST_SNAPSHOTS:
+                gaps = {end: end - start for start, end in pairwise([0, *sorted(kept)])}
+                del kept[min(kept, key=lambda end: (end in own.stops, kept[end].lasting, gaps[end]))]
+            row = min(set(range(MOST_SNAPSHOTS)) - {each.row for each in kept.values()})
+            kept[length] = _Snapshot(row, own.branched)
+        return [saved[kept[length].row] for saved in own.saved_states]
 
-    def share(self, tensor: Tensor, tokens: Sequence[int]) -> None:
-        """A claimed slot holds at least these tokens' keys and values, which others may copy while it is busy."""
-        self._slot_of(tensor).tokens = tuple(tokens)
+    def share(self, own: Conversation, tokens: Key) -> None:
+        """It holds at least these tokens' keys and values. While it has a `fork`, the device must be idle."""
+        own.tokens = tokens
+        if 0 < own.fork <= len(tokens):
+            self._keep_apart(own, own.fork)
 
-    def commit(self, tensor: Tensor, tokens: Sequence[int]) -> None:
-        """A claimed slot now holds exactly these tokens' keys and values. After a failure, don't commit.
+    def commit(self, own: Conversation, tokens: Key) -> None:
+        """Its request has ended, and any recurrent state has passed just these tokens."""
+        own.tokens, own.resumable = tokens, True
 
-        Its recurrent state must have passed just these tokens. If it has gone further, `share` them instead.
-        """
-        slot = self._slot_of(tensor)
-        slot.tokens, slot.prompt_length, slot.dirty = tuple(tokens), min(slot.prompt_length, len(tokens)), False
-        slot.resumable = True
+    @contextmanager
+    def scratch(self, least: int, wanted: int) -> Iterator[list[Tensor]]:
+        """Each rank's zeroed cache of at least `least` positions, for measurements. Nothing may be running."""
+        self.pool.start(own := Conversation())
+        try:
+            self.pool.provide(own, least, wanted)
+            yield [cache.zero_() for cache in own.caches]
+        finally:
+            self.pool.release(own)
 
-    def _restore(self, slot: _Slot, source: _Slot, length: int) -> None:
-        state = recurrent_state(self._spec, slot.tensor)
-        if not length:
-            state.zero_()
-        elif length in source.snapshots:
-            state.copy_(source.snapshots[length].state)
-        elif slot is not source:
-            state.copy_(recurrent_state(self._spec, source.tensor))
-        slot.snapshots = {end: snapshot for end, snapshot in source.snapshots.items() if end <= length}
+    def _match(self, prompt: Key, lengths: dict[Conversation, int]) -> _Match:
+        """The best, and of equals the first. Its `shared` is the longest of all, usable or not."""
+        best = _Match(0, 0, False, None)
+        for other, shared in lengths.items():
+            if shared and shared >= best.usable:
+                continues = shared >= other.prompt_length and not (other.running or other.common)
+                match = _Match(self._usable(other, min(shared, len(prompt) - 1)), shared, continues, other)
+                best = match if match[:3] > best[:3] else best
+        return best._replace(shared=max(lengths.values(), default=0))
 
-    def _by_position(self, slot: _Slot) -> list[Tensor]:
-        """Its caches, with positions on the last axis but one."""
-        own = list(stacked_positions(self._spec, slot.tensor).values())
-        return own if slot.attached is None else [*own, slot.attached]
+    def _usable(self, other: Conversation, length: int) -> int:
+        if self._spec.state_values:
+            ends = [*other.snapshots, *([len(other.tokens)] if other.resumable else [])]
+            length = max((end for end in ends if end <= length), default=0)
+        return length if length >= earliest_cut(self._spec, other.reached) else 0
 
-    def _slot_of(self, tensor: Tensor) -> _Slot:
-        return next(slot for slot in self._slots if slot.tensor is tensor)
+    def _awaits(self, prompt: Key, match: _Match) -> bool:
+        """Whether another's prefill is yet to come to more of this prompt. It is asked to stop there, if need be."""
+        for other in self.pool.running:
+            if other.coming is None:
+                continue
+            length = min(_shared_length(other.coming, prompt), len(other.coming) - 1, len(prompt) - 1)
+            if length < match.usable + WORTHWHILE:
+                continue
+            if self._spec.state_values:
+                near = any(0 <= length - stop < WORTHWHILE for stop in other.stops)
+                if other.filled < length and not near and len(other.stops) < MOST_SNAPSHOTS - 1:
+                    other.stops += (length,)
+                length = max((stop for stop in other.stops if stop <= length), default=0)
+            if length > len(other.tokens) and length >= match.usable + WORTHWHILE:
+                return True
+        return False
+
+    def _fill(self, own: Conversation, source: Conversation | None, length: int, positions: int) -> None:
+        """Gives it space for `positions`, with the first `length` of the source's in it."""
+        if own is source:
+            own.filled, own.tokens = length, own.tokens[:length]
+        self.pool.provide(own, positions)
+        if source is None:
+            for state in own.states:
+                state.zero_()
+            return
+        kept = {end: each for end, each in source.snapshots.items() if end <= length}
+        if own is not source:
+            for origin, cache in zip(source.caches, own.caches, strict=True):
+                copy_prefix(self._spec, origin, cache, length)
+            if own.attached is not None and source.attached is not None:
+                own.attached[..., :length, :] = source.attached[..., :length, :]
+            for origin, saved in zip(source.saved_states, own.saved_states, strict=True):
+                for each in kept.values():
+                    saved[each.row] = origin[each.row]
+        elif own.attached is not None and not own.resumable:  # A request that failed may have left NaN there.
+            own.attached[..., length:, :] = 0
+        if length in kept:
+            for state, saved in zip(own.states, own.saved_states, strict=True):
+                state.copy_(saved[kept[length].row])
+        own.filled, own.reached, own.snapshots = length, source.reached, kept
+
+    def _keep_apart(self, own: Conversation, length: int) -> None:
+        own.fork, common = 0, Conversation(tokens=own.tokens[:length], common=True)
+        if self._usable(own, length) and self.pool.fits(common, length):
+            self.pool.start(common)
+            try:
+                self._fill(common, own, length, length)
+            finally:
+                self.pool.release(common)
 
 
-def cache_key(tokens: Sequence[int], long: bool) -> Sequence[int]:
+def cache_key(tokens: Sequence[int], long: bool) -> Key:
     """Under LongRoPE a long text and a short one have no keys in common."""
-    return [~token for token in tokens] if long else tokens
+    key = np.array(tokens, np.int32)
+    return ~key if long else key
 
 
-def slots_that_fit(spec: ModelSpec, context: int, device: torch.device, dtype: torch.dtype) -> int:
-    """At least one; more only within half of the GPU memory that is free now."""
-    if device.type != "cuda":
-        return MAX_SLOTS
-    free, _ = torch.cuda.mem_get_info(device)
-    each = math.prod(cache_shape(spec, context)) * dtype.itemsize + MOST_SNAPSHOTS * 4 * spec.state_values
-    return max(1, min(MAX_SLOTS, free // 2 // each))
-
-
-def _shared_length(first: Sequence[int], second: Sequence[int]) -> int:
-    return next(compress(count(), map(ne, first, second)), min(len(first), len(second)))
-
-
-def _zeros(shape: tuple[int, ...], device: torch.device, dtype: torch.dtype) -> Tensor:
-    if device.type != "cpu":
-        return torch.zeros(shape, device=device, dtype=dtype)
-    # Anonymous pages read as zero and take no memory until written, so a long context costs only what is used.
-    try:
-        pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, access=mmap.ACCESS_COPY)
-    except OSError as error:
-        raise MemoryError(str(error)) from None
-    return torch.frombuffer(pages, dtype=dtype).view(shape)
+def _shared_length(first: Key, second: Key) -> int:
+    if not (length := min(len(first), len(second))):
+        return 0
+    differs = first[:length] != second[:length]
+    place = int(differs.argmax())
+    return place if differs[place] else length

@@ -74,6 +74,9 @@ class Generation:
         self.deltas.put(Delta(rest, (), (), result=self._result(), events=self._answer.writer.take()))
 
     def _deliver(self, batch: Tokens) -> None:
+        if not batch.ids:
+            self.deltas.advance(min(batch.prefilled, len(self._job.prompt)))
+            return
         text, count = self._answer.push(batch.ids)
         if not count:
             return

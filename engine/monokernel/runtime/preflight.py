@@ -1,10 +1,7 @@
 """Refuses a model that can't run on this machine, from its spec alone, so before its weights are downloaded."""
 
 import gc
-import re
-from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 
@@ -13,11 +10,11 @@ from ..backends.cuda.plan import Plan
 from ..backends.cuda.probe import check_torch_build, probe
 from ..backends.pytorch.backend import device_name, working_dtype
 from ..errors import BackendError
+from ..model.budget import LEAST_CONTEXT, host_bytes
 from ..model.memory import cache_bytes, gigabytes, kernel_bytes, remedy
 from ..model.precision import format_name, open_formats, quantised_spec
 from ..model.spec import ModelSpec
 
-_MEMINFO, _CGROUP_LIMIT = Path("/proc/meminfo"), Path("/sys/fs/cgroup/memory.max")
 _ELSEWHERE = "`monokernel estimate` shows what it needs of a card"
 
 
@@ -26,11 +23,14 @@ def as_likely_stored(spec: ModelSpec) -> ModelSpec:
     return replace(spec, dtype="bfloat16") if spec.dtype == "float32" else spec
 
 
-def check_memory(model: str, spec: ModelSpec, backend: str, weights: str | None, context: int) -> None:
-    """`spec` is the stored model's. Only what surely can't run is refused, so a load that passes may still fail."""
+def check_memory(model: str, spec: ModelSpec, backend: str, weights: str | None, context: int | None) -> None:
+    """`spec` is the stored model's. Only what surely can't run is refused, so a load that passes may still fail.
+
+    Without a `context` the backend will take all that fits, so the least must.
+    """
     if torch.cuda.is_available():
         check_torch_build()
-        _check_gpu(model, spec, backend, weights, context)
+        _check_gpu(model, spec, backend, weights, context or min(spec.max_positions, LEAST_CONTEXT))
     elif backend != "monokernel":
         _check_host(model, quantised_spec(spec, weights))
 
@@ -101,22 +101,13 @@ def _free_gpu_bytes() -> int:
 def _check_host(model: str, spec: ModelSpec | ForeignSpec) -> None:
     """The KV cache takes memory only as it fills, and other programs may give way, so neither counts."""
     dtype = working_dtype(spec.dtype, torch.device("cpu"))
-    need, most = spec.parameters * getattr(torch, dtype).itemsize, _host_bytes()
+    need, most = (
+        spec.parameters * getattr(torch, dtype).itemsize,
+        host_bytes(swap=True),
+    )  # Outside Linux swap grows on demand.
     if most is not None and need > most:
         raise BackendError(
             f"{model} needs {gigabytes(need)} of memory in {dtype}, and this machine has {gigabytes(most)}, swap "
             f"included; no --weights or --context would make it fit, since a CPU runs every format as {dtype}. "
             f"{_ELSEWHERE}"
         )
-
-
-def _host_bytes() -> int | None:
-    """None outside Linux: there swap grows on demand, so no size is sure to fail."""
-    try:
-        sizes = {name: int(size) << 10 for name, size in re.findall(r"(\w+): +(\d+) kB", _MEMINFO.read_text())}
-        memory = sizes["MemTotal"]
-    except (OSError, KeyError):
-        return None
-    with suppress(OSError, ValueError):  # A container's limit, or "max".
-        memory = min(memory, int(_CGROUP_LIMIT.read_text()))
-    return memory + sizes.get("SwapTotal", 0)

@@ -3,7 +3,7 @@
 import asyncio
 import time
 import weakref
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain
 from threading import Condition
@@ -20,6 +20,8 @@ class DeltaQueue:
 
     def __init__(self) -> None:
         self.started = False
+        self.prefilled = 0
+        self.answering = False  # A token has come.
         self._origin = Origin()
         self._changed = Condition()
         self._unread: list[Delta] = []
@@ -30,8 +32,21 @@ class DeltaQueue:
     def put(self, delta: Delta) -> None:
         with self._changed:
             self._unread.append(delta)
-            self._closed = delta.result is not None
+            self._closed, self.answering = delta.result is not None, self.answering or bool(delta.token_ids)
             self._wake()
+
+    def advance(self, prefilled: int) -> None:
+        if prefilled > self.prefilled:
+            with self._changed:
+                self.prefilled = prefilled
+                self._changed.notify_all()
+
+    def wait_for_prefill(self, beyond: int) -> int | None:
+        """None once it is over."""
+        self._origin.check()
+        with self._changed:
+            self._changed.wait_for(lambda: self.prefilled > beyond or self.answering or self._closed)
+            return self.prefilled if self.prefilled > beyond else None
 
     def fail(self, error: MonokernelError) -> None:
         with self._changed:
@@ -112,6 +127,17 @@ class Stream:
     def started(self) -> bool:
         """Whether the request has left the queue."""
         return self._deltas.started
+
+    @property
+    def prefilled(self) -> int:
+        """How many of the prompt's tokens have been read, cached ones included."""
+        return self.prompt_tokens if self._deltas.answering else self._deltas.prefilled
+
+    def prefill_progress(self) -> Iterator[int]:
+        """Gives `prefilled` as it grows, until the answer begins or the stream ends. A short prompt gives nothing."""
+        done: int | None = 0
+        while done := self._deltas.wait_for_prefill(done or 0):
+            yield done
 
     def cancel(self) -> None:
         """Stop soon, from any thread. The stream still ends with a result, which holds the text so far."""

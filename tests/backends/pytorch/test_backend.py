@@ -64,8 +64,8 @@ def test_a_cancel_stops_the_prefill_and_keeps_its_work(folder, monkeypatch):
     backend, forward = EagerBackend(load_weights(folder), 1024, torch.device("cpu")), Model.forward
     job = Job(PROMPT, 4, Sampling(), 320)
     monkeypatch.setattr(Model, "forward", lambda *args: job.cancelled.set() or forward(*args))
-    assert list(backend.decode(job)) == []
-    assert next(backend.decode(Job(PROMPT, 4, Sampling(), 320))).cached == 256
+    assert [(each.ids, each.prefilled) for each in backend.decode(job)] == [((), 256)]
+    assert list(backend.decode(Job(PROMPT, 4, Sampling(), 320)))[-1].cached == 256
 
 
 def test_a_closed_job_stays_warm_and_an_end_token_ends_one(folder):

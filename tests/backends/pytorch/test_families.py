@@ -7,7 +7,6 @@ import torch
 
 from monokernel import Engine, Request
 from monokernel.backends.base import Job
-from monokernel.backends.prefix_cache import PrefixCache
 from monokernel.backends.pytorch import packed
 from monokernel.backends.pytorch.backend import EagerBackend
 from monokernel.backends.pytorch.drafting import Chains
@@ -25,7 +24,8 @@ HYBRID = spec_of("qwen3_5")
 
 def answer(backend, prompt, count=6, **options):
     """The tokens, their log-probabilities, and how many of the prompt's tokens were cached."""
-    batches = list(backend.decode(Job(prompt, count, Sampling(), HYBRID.vocab, logprobs=1, **options)))
+    job = Job(prompt, count, Sampling(), HYBRID.vocab, logprobs=1, **options)
+    batches = [each for each in backend.decode(job) if each.ids]
     return [each.ids[0] for each in batches], [each.logprobs[0].chosen for each in batches], batches[0].cached
 
 
@@ -67,7 +67,7 @@ def test_rejected_drafts_leave_no_trace(monkeypatch, case):
     prediction = [0 if at % 7 == 0 else token for at, token in enumerate(expected[0], 1)]  # The tree's other branch.
     assert answer(drafting, TEXT[:60], 40, speculate=True, prediction=prediction) == expected
     assert len(rows) < 25 and sum(rows) > 50, "drafts must have been both accepted and rejected"  # noqa: PT018
-    assert torch.equal(*(recurrent_state(spec, each._cache.tensors[-1]) for each in (plain, drafting)))
+    assert torch.equal(*(recurrent_state(spec, each._cache.pool.idle[-1].caches[0]) for each in (plain, drafting)))
 
 
 @pytest.mark.parametrize("case", ["glm4_moe_lite", "qwen3_next", "phi3-longrope"])
@@ -116,15 +116,3 @@ def test_a_long_run_of_tool_calls_can_still_be_rewritten_from_its_first_answer(c
 
 def test_a_shared_opening_is_kept_once_two_conversations_have_had_it(chat):
     assert [chat.prefilled(TEXT[:200] + TEXT[start : start + 50]) for start in (300, 400, 500)] == [250, 250, 50]
-
-
-@pytest.mark.parametrize(("overrun", "reused"), [(False, 30), (True, 12)])
-def test_a_state_that_has_gone_past_its_tokens_gives_way_to_a_snapshot(overrun, reused):
-    cache = PrefixCache(HYBRID, 64, 1, CPU, torch.bfloat16)
-    tensor, _ = cache.claim(TEXT[:20], True)
-    state = recurrent_state(HYBRID, tensor).fill_(12)
-    cache.snapshot(tensor, *cache.stops(tensor))
-    state.fill_(30)
-    (cache.share if overrun else cache.commit)(tensor, TEXT[:30])
-    assert cache.claim(TEXT[:40], True)[1] == reused
-    assert state.unique().tolist() == [reused]

@@ -9,6 +9,7 @@ from .sequence import MAX_POSITIONS, Sequence
 
 _COSTED_AHEAD = 128  # Positions: a launch's draft thresholds are those of a little way into it.
 _TURN_POSITIONS = 16  # That a sequence takes at a time, while they must take turns.
+_SCORED_POSITIONS, _LONE_SCORED_POSITIONS = 32, 2048  # Of a prompt that the kernel takes, until the others' turn.
 
 
 class Batch:
@@ -27,13 +28,24 @@ class Batch:
         """Leaves the device idle until the next `wait`."""
         self._current.stop()
 
+    def join(self, sequence: Sequence) -> None:
+        self.pause()
+        self.sequences.append(sequence)
+
     def leave(self, sequence: Sequence) -> None:
-        self.sequences.remove(sequence)
+        if sequence in self.sequences:
+            self.sequences.remove(sequence)
         if sequence in self._current.running:
             self.pause()
 
     def wait(self, sequence: Sequence) -> Tokens | None:
         """Its next tokens, or None once it has stopped or is cancelled. The others advance meanwhile."""
+        tokens = self._wait(sequence)
+        sequence.served_at = time.perf_counter()
+        return tokens
+
+    def _wait(self, sequence: Sequence) -> Tokens | None:
+        report_at = sequence.held + (_SCORED_POSITIONS if len(self.sequences) > 1 else _LONE_SCORED_POSITIONS)
         while True:
             if self._kernels.built:
                 self.pause()
@@ -46,6 +58,8 @@ class Batch:
                 return tokens
             if sequence.stopped and sequence not in self._current.running:
                 return None
+            if report_at <= sequence.held < len(sequence.job.prompt) - 1 and sequence.job.prompt_logprobs is not None:
+                return Tokens(prefilled=sequence.held)
             if sequence.stopped:
                 self.pause()
             elif self._current.running:

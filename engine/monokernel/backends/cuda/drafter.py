@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...model.spec import NEVER_QUANTISED, Format, Shapes
-from ...reference.drafter import Drafter, cache_shape
+from ...reference.drafter import Drafter
 from ...reference.model import rope_table
 from ...weights.base import Weights
 from ...weights.drafter import DrafterWeights
@@ -25,7 +25,7 @@ class PackedDrafter:
     def __init__(self, weights: DrafterWeights, model: PackedModel, plan: Plan, context: int, runtime: Runtime) -> None:
         spec, device = weights.spec, runtime.device
         weights, positions = weights.to(device, model.dtype), context + MAX_STEP_TOKENS  # A chain may pass the end.
-        self.name, self.taps, self.cache_shape = weights.name, spec.taps, cache_shape(spec, positions)
+        self.name, self.taps = weights.name, spec.taps
         self.taps_shape = (TAP_POSITIONS, len(spec.taps), plan.hidden)
 
         # Each block offers the best of its rows, so the likeliest tokens must not lie together.

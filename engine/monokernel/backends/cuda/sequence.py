@@ -1,10 +1,13 @@
 """One job on the device: how far it has come over any number of launches."""
 
+import time
+
 import torch
 from torch import Tensor
 
 from ...errors import BackendError, MonokernelError
 from ...request import Logprobs
+from ..arena import Extent
 from ..base import Job, Tokens, Verdict
 from ..constraint import Constraint
 from ..ngram.proposer import MAX_STEP_TOKENS
@@ -21,19 +24,24 @@ _LEAST_TEMPERATURE, _LEAST_PENALTY = 1e-15, 1e-15  # Their quotients must stay f
 
 
 class Sequence:
-    def __init__(self, job: Job, cache: Tensor, held: int, vocab: int, logits: Tensor | None = None) -> None:
-        """`vocab` counts the padding rows too. `logits` is to get a row for each position from `held`."""
-        self.job, self.cache, self.tokens = job, cache, list(job.prompt)
+    def __init__(self, job: Job, cache: Extent | Tensor, held: int, vocab: int, logits: Tensor | None = None) -> None:
+        """`vocab` counts the padding rows too. `logits` is to get a row for each position from `held`.
+
+        An extent may be moved between launches. A bare tensor must have space for the whole job.
+        """
+        self.job, self.tokens = job, list(job.prompt)
+        self.extent = Extent([cache], len(job.prompt) + job.max_tokens) if isinstance(cache, Tensor) else cache
+        device = self.cache.device
         self.held = self.cached = held  # This many of the tokens are in the cache.
         self.error: MonokernelError | None = None
         self.strayed = False  # The launch has gone past a token that the grammar refused, so the rest of it is void.
-        self.draft_cache: Tensor | None = None  # With `taps`, where a learned drafter serves this job.
-        self.taps: Tensor | None = None
-        self.state: Tensor | None = None  # The cache's recurrent state, where the model has one.
+        self.taps: Tensor | None = None  # Where a learned drafter serves this job.
+        self.served_at = time.perf_counter()  # When its reader last got tokens.
+        self.rewind = MAX_POSITIONS  # The most positions that its cache can be cut back by.
         self.limit: int | None = None  # A position at which it must pause, to have its cache filled anew.
         self.long_rope = False
-        self._overrun = 0  # Positions that `state` has passed beyond `held`. Below 0, it has been taken back.
-        self._saved: tuple[int, Tensor] | None = None  # `held` and `state`, as a launch under a grammar began.
+        self._overrun = 0  # Positions that the state has passed beyond `held`. Below 0, it has been taken back.
+        self._saved: tuple[int, list[Tensor]] | None = None  # `held` and the states, as a launch under a grammar began.
         self._tapped, self._tapping = 0, False  # Positions before `held` that are in `taps`; whether more will be.
         self._end = len(job.prompt) + job.max_tokens - 1  # The last token needs no step of its own.
         self._ready = len(job.prompt)  # The tokens before this have had their records.
@@ -44,9 +52,9 @@ class Sequence:
         self._clock = Clock()
         self._logits = logits
         scored = job.logprobs is not None or job.prompt_logprobs is not None
-        self._recent = torch.empty(_LOGPROB_POSITIONS, vocab, device=cache.device) if scored else None
-        self._first = held  # Of the latest launch.
-        self._buffers = SequenceBuffers(job, vocab, cache.device)
+        self._recent = torch.empty(_LOGPROB_POSITIONS, vocab, device=device) if scored else None
+        self._first = self._written = held  # Where the latest launch began, and how far it has come.
+        self._buffers = SequenceBuffers(job, vocab, device)
         self._constraint = Constraint(job.grammar, job.max_tokens) if job.grammar else None
         self._masked = False  # The next token is to be sampled under the grammar's mask.
         if self._constraint:
@@ -54,17 +62,21 @@ class Sequence:
             self.strayed, self._masked = True, not opening
 
     @property
+    def cache(self) -> Tensor:
+        return self.extent.caches[0]
+
+    @property
     def done(self) -> bool:
         return self.held == self._end or self.error is not None
 
     @property
     def stopped(self) -> bool:
-        return self.done or self.held == self.limit
+        return self.done or self.held in (self.limit, self.extent.capacity)
 
     @property
     def state_is_held(self) -> bool:
         """Whether any recurrent state has passed just the tokens that are held."""
-        return self.state is None or not self._overrun
+        return not self._overrun
 
     def argument(self, records: int, max_positions: int, drafts: bool) -> arguments.Sequence:
         """For the next launch. `records` is the address of MAX_POSITIONS zeroed words of host memory."""
@@ -78,21 +90,23 @@ class Sequence:
         logits = None if self._logits is None else self._logits[self.held - self.cached :]
         if self._recent is not None:
             steps, logits = _LOGPROB_POSITIONS, self._recent
-        if self.state is not None and self._constraint:
-            steps = min(steps, self._guard_state(self.state))
+        if self._constraint:
+            steps = min(steps, self.rewind)
+        if self.extent.states and self._constraint:
+            steps = min(steps, self._guard_states(self.extent.states))
             logits = None if self._overrun else logits
-        first = self.held + min(self._overrun, 0)
+        first = self._written = self.held + min(self._overrun, 0)
         tapped, self._tapping = min(self._tapped, MAX_STEP_TOKENS) * drafts, drafts
         return arguments.Sequence(
             cache=self.cache.data_ptr(),
             **self._buffers.addresses(),
-            draft_cache=address(self.draft_cache) if drafts else None,
+            draft_cache=address(self.extent.attached) if drafts else None,
             taps=address(self.taps) if drafts else None,
             logits=address(logits),
             records=records,
             seed=sampling.seed,
             first=first,
-            end=min(self._end, self.limit or self._end, first + min(steps, max_positions)),
+            end=min(self._end, self.limit or self._end, self.extent.capacity, first + min(steps, max_positions)),
             known=len(self.tokens),
             predicted=len(job.prediction),
             tapped=tapped,
@@ -108,18 +122,19 @@ class Sequence:
             long_rope=self.long_rope,
         )
 
-    def _guard_state(self, state: Tensor) -> int:
+    def _guard_states(self, states: list[Tensor]) -> int:
         """The most positions for the next launch.
 
         A state that has passed a refused token goes back to where that launch began, and is fed the others again.
         """
         if self._overrun > 0:
             assert self._saved
-            state.copy_(self._saved[1])
+            for state, saved in zip(states, self._saved[1], strict=True):
+                state.copy_(saved)
             self._overrun, self._tapped = self._saved[0] - self.held, 0
         if self._overrun:
             return -self._overrun
-        self._saved = self.held, state.clone()
+        self._saved = self.held, [state.clone() for state in states]
         return _REWINDABLE_POSITIONS
 
     def add(self, records: list[Record], launch_ended: bool) -> None:
@@ -132,7 +147,9 @@ class Sequence:
                 self._add(record)
             except MonokernelError as error:
                 self.error = error
-        if self.state is not None:
+        self._written += len(records)
+        self.extent.filled, self.extent.reached = self.held, max(self.extent.reached, self._written)
+        if self.extent.states:
             self._overrun += len(records) - (self.held - held)
         if launch_ended and self._recent is not None:
             self._score(self._recent[: self.held - self._first, : self.job.vocab])

@@ -39,7 +39,7 @@ class Chains:
     def __init__(self, drafter: Drafter, cache: Tensor, job: Job, start: int) -> None:
         """`cache` holds the positions before `start`."""
         self.taps = drafter.spec.taps
-        self._drafter, self._cache, self._sampling, self._done = drafter, cache, job.sampling, start
+        self._drafter, self.cache, self._sampling, self._done = drafter, cache, job.sampling, start
         self._seed = torch.tensor([job.sampling.seed & 0xFFFFFFFF, job.sampling.seed >> 32])
         self._states: list[Tensor] = []  # Of the positions from `_done` that the target has seen.
 
@@ -55,7 +55,7 @@ class Chains:
         if (count := min(len(seen), len(tokens) - 1 - start) - keep) > 0:
             following = torch.tensor(tokens[start + 1 : start + 1 + count])
             *_, new = self._drafter.before_attention(self._drafter.fuse(seen[:count]), following, start)
-            self._cache[:, :, start : start + count] = new
+            self.cache[:, :, start : start + count] = new
             self._states, self._done = [seen[count:]], start + count
 
     def draft(self, tokens: Sequence[int]) -> Iterator[tuple[int, float]]:
@@ -66,7 +66,7 @@ class Chains:
         drafter, temperature, ids = self._drafter, self._sampling.temperature, self._drafter.weights.target_ids
         state, token, at = drafter.fuse(torch.cat(self._states)), tokens[-1], self._done
         while True:
-            output = drafter.forward(state, torch.tensor([token]), self._cache, at)
+            output = drafter.forward(state, torch.tensor([token]), self.cache, at)
             scores = drafter.logits(output)[0]
             if temperature:  # The target will draw the same noise.
                 scores = scores + NOISE_SHARE * temperature * gumbel(self._seed, torch.tensor(at + 2), ids)

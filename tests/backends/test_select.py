@@ -74,11 +74,16 @@ def test_the_default_model_suits_the_machine(monkeypatch, gpu, model):
     assert default_model().endswith(model)
 
 
-def test_the_default_context_is_the_model_s_own_up_to_a_cap(tiny_model, tmp_path):
+def test_the_default_context_is_the_model_s_own_or_all_that_fits(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     assert Engine.load(tiny_model, backend="pytorch").info.context == 1024
     folder = shutil.copytree(tiny_model, tmp_path / "long")
     edit_json(folder / "config.json", max_position_embeddings=131_072)
-    assert Engine.load(folder, backend="pytorch").info.context == 32_768
+    assert Engine.load(folder, backend="pytorch").info.context == 131_072
+    assert Engine.load(folder, backend="transformers").info.context == 32_768
+    monkeypatch.setattr("monokernel.backends.pytorch.backend.host_bytes", lambda swap: 10**7)
+    info = Engine.load(folder, backend="pytorch").info
+    assert 2048 < info.context < 40_000 < info.model_context == 131_072
     assert Engine.load(folder, backend="pytorch", context=40_000).info.context == 40_000
 
 

@@ -10,7 +10,7 @@ from monokernel.request import Sampling
 
 from .rig import random_tokens
 
-CONTEXT = 64
+CONTEXT = 48
 
 
 class EveryLayer:
@@ -40,6 +40,7 @@ def crowd(rig, monkeypatch):
     park, run = arena.Arena.park, backend.prefill.run
     monkeypatch.setattr(backend.cache, "pool", small)
     monkeypatch.setattr(pool, "GRAIN", 4)
+    monkeypatch.setattr(pool, "_LEAST_HEADROOM", 0)
     monkeypatch.setattr(turns, "_Deadline", EveryLayer)
     monkeypatch.setattr(arena.Arena, "park", lambda *args: seen.update(["parked"]) or park(*args))
     monkeypatch.setattr(backend.prefill, "run", lambda *args: seen.update(resumed=args[-1]) or run(*args))
@@ -67,9 +68,9 @@ def check_crowded_answers(rig, monkeypatch, seed, count, **options):
     dice, jobs = random.Random(seed), []
     monkeypatch.setattr(rig.backend.prefill, "chunk_tokens", 8)
     for index in range(count):
-        prompt = [20 + token % 4 for token in random_tokens(rig.spec, dice.randint(9, 20), seed + index)]
+        prompt = [20 + token % 4 for token in random_tokens(rig.spec, dice.randint(10, 14), seed + index)]
         scored = {"logprobs": 0} if index % 2 else {}
-        jobs.append(rig.job(prompt, dice.randint(16, 24), Sampling(2.0, seed=index), **scored, **options))
+        jobs.append(rig.job(prompt, dice.randint(24, 30), Sampling(2.0, seed=index), **scored, **options))
     alone = [outcomes(rig, [job], [0], {})[0] for job in jobs]
     seen, most = crowd(rig, monkeypatch), rig.backend.max_batch
     for first in range(0, count, most):

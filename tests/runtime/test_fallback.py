@@ -162,7 +162,7 @@ def test_unused_tensors_are_named(copy):
 
 def test_a_model_too_large_is_refused_before_the_weights(copy, monkeypatch):
     (copy / "model.safetensors").unlink()
-    monkeypatch.setattr(preflight, "_host_bytes", lambda: 1000)
+    monkeypatch.setattr(preflight, "host_bytes", lambda swap: 1000)
     monkeypatch.setattr(preflight, "_free_gpu_bytes", lambda: 1000)
     with pytest.raises(BackendError, match=r"needs .* memory"):
         Engine.load(copy)

@@ -21,7 +21,7 @@ def kernel(monkeypatch):
     """Four cards, and a kernel backend that keeps the options it was given."""
 
     def backend(weights, context, progress, **options):
-        module.options, built = options, ScriptedBackend(context=context)
+        module.options, built = options, ScriptedBackend(context=context or 1024)
         built.name, built.device = "monokernel", CARD
         return built
 

@@ -51,12 +51,15 @@ def check_available(name: str) -> None:
         probe()
 
 
-def choose_context(spec: ModelSpec | ForeignSpec, context: int | None) -> int:
-    if context is None:
-        return min(spec.max_positions, DEFAULT_CONTEXT_CAP)
-    if type(context) is not int or not 2 <= context <= spec.max_positions:
+def check_context(spec: ModelSpec | ForeignSpec, context: int | None) -> None:
+    if context is not None and (type(context) is not int or not 2 <= context <= spec.max_positions):
         raise RequestError(f"context is {context!r}; this model takes 2 to {spec.max_positions} tokens", "context")
-    return context
+
+
+def choose_context(spec: ModelSpec | ForeignSpec, context: int | None) -> int:
+    """For a backend without a pool. One with a pool takes None for the model's own, or all that fits."""
+    check_context(spec, context)
+    return context or min(spec.max_positions, DEFAULT_CONTEXT_CAP)
 
 
 def check_kv(name: str, kv: str | None) -> None:
@@ -83,7 +86,7 @@ def drafts_with_mtp(name: str, spec: ModelSpec) -> bool:
 def build(
     name: str,
     weights: Weights,
-    context: int,
+    context: int | None,
     progress: Progress | None,
     speculate: bool,
     max_batch: int | None,
@@ -144,7 +147,7 @@ def weight_bytes_per_token(backend: Backend, spec: ModelSpec | ForeignSpec) -> i
 def _build(
     name: str,
     weights: Weights,
-    context: int,
+    context: int | None,
     progress: Progress | None,
     speculate: bool,
     batch: int | None,
@@ -166,11 +169,11 @@ def _build(
         if name == "compiled":
             from .baselines.compiled import CompiledBackend
 
-            return CompiledBackend(weights, context, device, progress)
+            return CompiledBackend(weights, context or choose_context(weights.spec, None), device, progress)
         if name == "transformers":
             from .baselines.transformers import TransformersBackend
 
-            return TransformersBackend.of(weights, context, device, progress)
+            return TransformersBackend.of(weights, context or choose_context(weights.spec, None), device, progress)
         from .pytorch.backend import EagerBackend
 
         return EagerBackend(weights, context, device, progress, speculate=speculate, drafter=drafter)

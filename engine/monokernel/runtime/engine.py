@@ -91,6 +91,7 @@ class Engine:
             gpus=gpus,
             ranks=ranks,
             kv=ours.kv_format if ours else None,
+            model_context=spec.max_positions,
         )
         self._supports: Container[str] = getattr(backend, "supports", ())
         self._places = backend.max_batch + max_queue
@@ -148,21 +149,21 @@ class Engine:
         check_format(weights, spec.layer_format)
         _check_split(spec, weights, placement)
         spec = with_kv(spec, kv)
-        context = select.choose_context(spec, context)
-        check_memory(str(model), as_likely_stored(spec), backend, weights, context)
+        select.check_context(spec, context)
+        check_memory(str(model), as_likely_stored(spec), backend, weights, context, placement)
         if spec.lanes and drafter not in (None, NONE):
             raise RequestError("A model with lanes drafts from n-grams alone; leave the drafter out", "drafter")
         drafters = DrafterChoice(drafter, spec, speculate and backend not in BASELINES, progress)
         text, defaults = _read_text(source, chat_template)
         stored = open_checkpoint(source)
         source.mark_whole()
-        check_memory(str(model), with_kv(stored.spec, kv), backend, weights, context)
+        check_memory(str(model), with_kv(stored.spec, kv), backend, weights, context, placement)
         calibrated = find_int4(source, stored) if weights == "int4" else None
         tensors = calibrated or quantise(stored, weights)
         learned = drafters.load(source, stored, select.drafts_with_mtp(backend, tensors.spec))
         tensors = _with_cache_in(tensors, kv)
         if needs_own_class(backend, source, tensors.spec):
-            built, note = build_baseline(config, source, context, progress)
+            built, note = build_baseline(config, source, select.choose_context(spec, context), progress)
         else:
             built, note = select.build(
                 backend, tensors, context, progress, speculate, max_batch, drafter=learned, placement=placement
@@ -348,8 +349,8 @@ def engine_from_weights(
     select.check_kv(backend, kv)
     backend = select.resolve(backend, placement := Placement(gpus, ranks))
     _check_split(weights.spec, format, placement)
-    context = select.choose_context(spec := with_kv(weights.spec, kv), context)
-    check_memory(name, spec, backend, format, context)
+    select.check_context(spec := with_kv(weights.spec, kv), context)
+    check_memory(name, spec, backend, format, context, placement)
     real, weights = not isinstance(weights, RandomWeights), _with_cache_in(quantise(weights, format), kv)
     built, note = select.build(backend, weights, context, progress, speculate, max_batch, placement=placement)
     return Engine(built, None, weights.spec, model=name, real_weights=real, note=note, placement=placement)

@@ -148,7 +148,7 @@ class Generation:
             layers * values * (_attended_before(first + steps, window) - _attended_before(first, window))
             for (window, values), layers in mixers.items()
         )
-        value_bytes = 4 if self._info.dtype == "float32" else 2
+        value_bytes = 1 if spec.kv_format else 4 if self._info.dtype == "float32" else 2
         return self._info.weight_bytes_per_token + attended / steps * value_bytes
 
 

@@ -27,6 +27,7 @@ class Info:
     gpus: int = 1  # With several, `device` says so too, and `peak_bandwidth` is their sum.
     ranks: int = 1  # The parts that the kernel runs the model in, on all the GPUs together.
     kv: str | None = None  # The KV cache's format, where that is not `dtype`.
+    model_context: int | None = None  # The model's own, which `context` may be less than.
 
 
 def device_label(card: str, gpus: int, ranks: int) -> str:

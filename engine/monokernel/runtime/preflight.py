@@ -9,11 +9,13 @@ from ..backends.base import ForeignSpec
 from ..backends.cuda.plan import Plan
 from ..backends.cuda.probe import check_torch_build, probe
 from ..backends.pytorch.backend import device_name, working_dtype
-from ..errors import BackendError
+from ..errors import BackendError, RequestError
 from ..model.budget import LEAST_CONTEXT, host_bytes
-from ..model.memory import cache_bytes, gigabytes, kernel_bytes, remedy
+from ..model.memory import cache_bytes, gigabytes, remedy
+from ..model.placement import ONE_CARD, Placement, cards_needed
 from ..model.precision import format_name, open_formats, quantised_spec
 from ..model.spec import ModelSpec
+from ..options import DEFAULT_CONTEXT_CAP
 
 _ELSEWHERE = "`monokernel estimate` shows what it needs of a card"
 
@@ -23,14 +25,17 @@ def as_likely_stored(spec: ModelSpec) -> ModelSpec:
     return replace(spec, dtype="bfloat16") if spec.dtype == "float32" else spec
 
 
-def check_memory(model: str, spec: ModelSpec, backend: str, weights: str | None, context: int | None) -> None:
+def check_memory(
+    model: str, spec: ModelSpec, backend: str, weights: str | None, context: int | None, placement: Placement = ONE_CARD
+) -> None:
     """`spec` is the stored model's. Only what surely can't run is refused, so a load that passes may still fail.
 
-    Without a `context` the backend will take all that fits, so the least must.
+    Without a `context`, a backend with a pool will take all that fits, so only the least must.
     """
     if torch.cuda.is_available():
         check_torch_build()
-        _check_gpu(model, spec, backend, weights, context or min(spec.max_positions, LEAST_CONTEXT))
+        default = min(spec.max_positions, DEFAULT_CONTEXT_CAP if backend == "compiled" else LEAST_CONTEXT)
+        _check_gpu(model, spec, backend, weights, context or default, placement)
     elif backend != "monokernel":
         _check_host(model, quantised_spec(spec, weights))
 
@@ -49,45 +54,53 @@ def check_foreign_memory(model: str, spec: ForeignSpec) -> None:
         )
 
 
-def _check_gpu(model: str, spec: ModelSpec, backend: str, weights: str | None, context: int) -> None:
+def _check_gpu(
+    model: str, spec: ModelSpec, backend: str, weights: str | None, context: int, placement: Placement
+) -> None:
     device, free = torch.device("cuda"), _free_gpu_bytes()
+    free = min([free, *(torch.cuda.mem_get_info(index)[0] for index in range(1, placement.gpus))])
     dtype = working_dtype(spec.dtype, device)
     value_bytes: int = getattr(torch, dtype).itemsize
 
     def packed(format: str | None, tokens: int) -> int:
-        return kernel_bytes(quantised_spec(spec, format), tokens)
+        return placement.card_bytes(quantised_spec(spec, format), tokens)
 
     def expanded(format: str | None, tokens: int) -> int:
         cached = 0 if backend == "transformers" else cache_bytes(spec, tokens) // 2  # Its cache grows with the text.
         return (quantised_spec(spec, format).parameters + cached) * value_bytes
 
     wanted = quantised_spec(spec, weights)
-    refusal = _kernel_refusal(wanted) if backend in ("auto", "monokernel") else None
+    refusal = _kernel_refusal(wanted, placement) if backend in ("auto", "monokernel") else None
     if refusal and backend == "monokernel":
         raise BackendError(f"The kernel can't run {model}: {refusal}")
     kernel = backend in ("auto", "monokernel") and not refusal
     need = packed if kernel else expanded
     if need(weights, context) <= free or (backend == "auto" and expanded(weights, context) <= free):
         return
-    formats = [format for format in open_formats(spec) if kernel and not _kernel_refusal(quantised_spec(spec, format))]
-    if fix := remedy(need, free, weights, context, formats):
-        fix = f"it would fit with {fix}"
-    else:
-        fix = "no --weights or --context would make it fit"
+    formats = [
+        each for each in open_formats(spec) if kernel and not _kernel_refusal(quantised_spec(spec, each), placement)
+    ]
+    fixes = [remedy(need, free, weights, context, formats)]
+    cards = cards_needed(wanted, context, free, lambda each: not _kernel_refusal(wanted, each)) if kernel else None
+    if cards and placement.gpus < cards <= torch.cuda.device_count():
+        fixes.append(f"--gpus {cards}")
+    fix = " or ".join(filter(None, fixes))
+    fix = f"it would fit with {fix}" if fix else "no --weights or --context would make it fit"
+    each_card = f" on each of {placement.gpus} GPUs" if placement.gpus > 1 else ""
     held = (format_name(wanted) or "16 bits") if kernel else dtype
     held += f" (widened from {spec.widened_from})" if spec.widened_from else ""
     expands = "" if kernel else ". Only the monokernel backend saves memory by quantised weights"
     subject = f"The kernel can't run {model}: {refusal}. On PyTorch it" if refusal else model
     raise BackendError(
-        f"{subject} needs {gigabytes(need(weights, context))} of GPU memory in {held} with a context of {context:,} "
-        f"tokens, and {device_name(device)} has {gigabytes(free)} free; {fix}{expands}"
+        f"{subject} needs {gigabytes(need(weights, context))} of GPU memory{each_card} in {held} with a context of "
+        f"{context:,} tokens, and {device_name(device)} has {gigabytes(free)} free; {fix}{expands}"
     )
 
 
-def _kernel_refusal(spec: ModelSpec) -> str | None:
+def _kernel_refusal(spec: ModelSpec, placement: Placement) -> str | None:
     try:
-        Plan(spec, probe())
-    except BackendError as error:
+        Plan(placement.rank_spec(spec), probe())
+    except (BackendError, RequestError) as error:
         return str(error).rstrip(".")
     return None
 

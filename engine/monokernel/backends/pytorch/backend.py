@@ -51,7 +51,7 @@ def device_name(device: torch.device) -> str:
 
 def _room(spec: ModelSpec, device: torch.device, dtype: torch.dtype) -> int:
     """Bytes for the pool: what the weights will leave of a GPU, or half of what they will of the host."""
-    weights: int = spec.parameters * dtype.itemsize
+    weights = spec.parameters * dtype.itemsize
     if device.type == "cuda":
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(device)[0] - weights - working_bytes(spec)
@@ -79,7 +79,8 @@ class EagerBackend:
         self.routed = torch.zeros(len(weights.spec.layers), experts.count, dtype=torch.int32) if experts else None
         self.device = device_name(device)
         self.dtype = working_dtype(weights.spec.dtype, device)
-        self._device, dtype = device, getattr(torch, self.dtype)
+        self._device = device
+        dtype: torch.dtype = getattr(torch, self.dtype)
         spec, room = weights.spec, _room(weights.spec, device, dtype)
 
         def need(tokens: int) -> int:

@@ -17,7 +17,12 @@ def add_engine(parser: ArgumentParser) -> None:
     add_revision(parser)
     add_backend(parser)
     add_drafter(parser.add_argument)
-    parser.add_argument("--context", type=at_least(2), metavar="N", help="the most tokens in a prompt and its answer")
+    parser.add_argument(
+        "--context",
+        type=at_least(2),
+        metavar="N",
+        help="the most tokens in a prompt and its answer (default: the model's own, or all that fits)",
+    )
 
 
 def add_revision(parser: ArgumentParser) -> None:

@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 
-from ...options import Progress
+from ...options import BASELINES, Progress
 from ...runtime.engine import Engine
 from ...runtime.info import kv_label
 from ...runtime.internals import loaded_model
@@ -39,10 +39,22 @@ def load_engine(
     if info.note:
         say(info.note)
     batch = f"up to {info.max_batch} requests at once" if info.max_batch > 1 else "one request at a time"
-    mode = f"{info.context:,} tokens of context, speculation {'on' if info.speculation else 'off'}, {batch}"
+    context = f"{info.context:,} tokens of context{_origin(args, engine)}"
+    mode = f"{context}, speculation {'on' if info.speculation else 'off'}, {batch}"
     source = loaded_model(engine).source
     commit = f" at {source.commit[:7]}" if source and source.commit else ""
     say(f"{info.model}{commit}: {info.backend} on {info.device}, {info.weights}{kv_label(info.kv)}, {mode}")
     if info.drafter:
         say(f"Drafting with {info.drafter}")
     return engine
+
+
+def _origin(args: Namespace, engine: Engine) -> str:
+    """Of the context."""
+    own = engine.info.model_context
+    if args.context is not None or own is None:
+        return ""
+    if engine.info.context == own:
+        return " (the model's own)"
+    reason = "this backend's default" if engine.info.backend in BASELINES else "all that fits"
+    return f" ({reason}, of the model's {own:,})"

@@ -36,7 +36,9 @@ def run(args: Namespace) -> int:
         from ...server.replicas import Placement, serve_replicas
 
         keyless = Namespace(**{**vars(args), "api_key": None})  # These travel through the cluster.
-        serve_replicas(settings, partial(_load, keyless), Placement(args.replicas, args.ray_address, _count_gpus))
+        serve_replicas(
+            settings, partial(_load, keyless), Placement(args.replicas, args.ray_address, _count_gpus, args.gpus)
+        )
         return 0
 
     def load(progress: Progress) -> "Engine":

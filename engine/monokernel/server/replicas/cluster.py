@@ -43,6 +43,7 @@ class Placement:
     replicas: int
     address: str | None  # Of an existing cluster. None starts a private one.
     count_gpus: Callable[[], int]  # This machine's, for a private cluster.
+    gpus_each: int = 1
 
     def __post_init__(self) -> None:
         if self.address is not None:
@@ -77,14 +78,15 @@ def deployed(
 
         stack.callback(ray.shutdown)
         gpus = int(ray.cluster_resources().get("GPU", 0))
-        if 0 < gpus < placement.replicas:
-            raise ServerError(f"--replicas is {placement.replicas}, but each needs a GPU, and Ray has {gpus}.")
+        if 0 < gpus < placement.replicas * placement.gpus_each:
+            each = "a GPU" if placement.gpus_each == 1 else f"{placement.gpus_each} GPUs"
+            raise ServerError(f"--replicas is {placement.replicas}, but each needs {each}, and Ray has {gpus}.")
         serve.start(proxy_location="Disabled", logging_config=_QUIET)
         names = [f"{name}-{index}" for index in range(placement.replicas)]
         if placement.address is not None:
             _delete(names)  # A front that was killed has left them.
             stack.callback(_leave, names)
-        resources = {"num_cpus": 0, "num_gpus": min(gpus, 1)}
+        resources = {"num_cpus": 0, "num_gpus": placement.gpus_each if gpus else 0}
         worker = serve.deployment(Worker, ray_actor_options=resources, **_DEPLOYMENT)
         targets = [
             serve.RunTarget(worker.options(name=f"replica-{index}").bind(load, aliases, index), each, None)

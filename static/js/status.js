@@ -79,8 +79,8 @@ function show() {
 
 /** `speculates` is the visitor's own switch, as well as the engine's. */
 export function showFacts(speculates) {
-  const { model, device, backend, weights, note, max_batch: batch } = engine;
-  const facts = { Model: model, Device: device, Backend: backend, Weights: weights };
+  const { model, device, backend, weights, kv, note, max_batch: batch } = engine;
+  const facts = { Model: model, Device: device, Backend: backend, Weights: weights, ...(kv && { "KV cache": kv }) };
   const on = engine.drafter ? "learned drafter" : "on";
   facts.Speculation = speculates ? on : "off";
   if (batch > 1) facts.Batch = `up to ${batch}`;

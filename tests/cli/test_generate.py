@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from monokernel import BackendError, Engine, Request
+from monokernel.backends.pytorch import backend as eager
 from monokernel.request import Sampling
 from tests.support.checkpoints import save_checkpoint
 from tests.support.formats import final, harmony_engine, on
@@ -247,3 +248,11 @@ def test_a_closed_pipe_ends_quietly(running):
     running.stdout.close()
     assert running.wait(timeout=60) == 141
     assert "Error" not in running.stderr.read()
+
+
+@pytest.mark.parametrize(("prompt", "long"), [("Hi", False), ("Hi " * 200, True)])
+def test_it_says_where_the_context_is_from_and_that_it_reads_a_long_prompt(cli, tiny_model, monkeypatch, prompt, long):
+    monkeypatch.setitem(eager._CHUNK, "cuda", 256)
+    run = cli("generate", "--model", tiny_model, "--backend", "pytorch", "--max-tokens", 1, prompt)
+    assert "1,024 tokens of context (the model's own)" in run.err
+    assert ("Reading the prompt..." in run.err) == long

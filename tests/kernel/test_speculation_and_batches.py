@@ -1,11 +1,13 @@
 """Speculation and batching change no token, and the kernel drafts as its Python reference does."""
 
 from dataclasses import replace
+from threading import Event
 
 import pytest
 import torch
 
 from monokernel import Engine, Request
+from monokernel.backends.cuda import turns
 from monokernel.backends.cuda.costs import DraftCosts, measure_costs
 from monokernel.backends.ngram.proposer import CERTAIN, PRIOR_RATES, NgramProposer
 from monokernel.request import Sampling
@@ -13,7 +15,7 @@ from monokernel.runtime.internals import loaded_model, stream_alone
 from monokernel.text.example_prompts import load_suggestions
 from tests.support.specs import make_spec
 
-from .crowd import check_crowded_answers
+from .crowd import EveryLayer, check_crowded_answers
 from .rig import Edited, Rig, poisoned_cache, random_tokens, recording, sharpen_attention, together
 
 # Every layer has its own schedule, and positions near 32 and 48 change the number of splits and then the method.
@@ -250,3 +252,18 @@ def test_a_prompt_that_is_scored_lets_others_have_their_tokens(rig):
     assert 32 <= next(scored).prefilled < 89
     running.close()
     assert len(list(scored)[-1].prompt_logprobs) == 89
+
+
+def test_an_answer_goes_on_during_a_prefill_and_a_cancel_keeps_its_whole_chunks(rig, monkeypatch):
+    monkeypatch.setattr(rig.backend.prefill, "chunk_tokens", 16)
+    monkeypatch.setattr(turns, "_Deadline", EveryLayer)
+    monkeypatch.setattr(turns, "_DECODE_SHARE", 0)
+    monkeypatch.setattr(rig.backend.kernels.single, "budget_ns", 0)  # A step a launch.
+    long = replace(job(rig, 83, 2), prompt=[9, *job(rig, 82, 2).prompt], prefix_cache=True)
+    running, reading = rig.backend.decode(job(rig, 3, 90)), rig.backend.decode(long)
+    turns_taken = [(bool(next(running).ids), next(reading).prefilled) for _ in range(5)]
+    assert turns_taken == [(True, done) for done in (16, 16, 16, 32, 32)]  # The first chunk is one graph.
+    long.cancelled.set()
+    assert list(reading) == []
+    running.close()
+    assert list(rig.backend.decode(replace(long, cancelled=Event())))[-1].cached == 32

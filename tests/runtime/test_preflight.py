@@ -9,8 +9,16 @@ import pytest
 import torch
 
 from monokernel import BackendError, Engine
+from monokernel.backends.arena import Arena
+from monokernel.backends.cuda.memory import divide_memory
+from monokernel.backends.cuda.plan import Plan, multi_token
 from monokernel.backends.cuda.probe import Gpu
+from monokernel.estimate.calculator import Calculator
+from monokernel.estimate.measurements import read_rows
+from monokernel.estimate.subjects import of_shape
+from monokernel.gpus import find_card
 from monokernel.model import budget, memory
+from monokernel.model.kv import with_kv
 from monokernel.model.precision import format_name, quantised_spec
 from monokernel.model.presets import SHAPES
 from monokernel.quantise.at_load import quantise
@@ -156,3 +164,24 @@ def test_a_config_that_says_fp32_is_judged_by_its_tensors(host, tmp_path, dtype,
     else:
         with pytest.raises(BackendError, match="in float32"):
             Engine.load(folder)
+
+
+def test_without_a_context_only_the_least_must_fit(gpu):
+    assert "--kv fp8 (23.7 GB)" in gpu(24, CODER, weights="int4", context=90_000)
+    assert gpu(24, CODER, weights="int4", context=None) is None
+    assert "context of 2,048 tokens" in gpu(19, CODER, weights="int4", context=None)
+
+
+@pytest.mark.parametrize(
+    ("shape", "kv", "least"),
+    [("qwen3-coder-30b-a3b", "fp8", 90_000), ("qwen3-coder-30b-a3b", None, 49_000), ("devstral-small-2", None, 40_000)],
+)
+def test_the_loader_takes_the_longest_context_that_the_preflight_and_the_calculator_allow(gpu, shape, kv, least):
+    spec, card = with_kv(SHAPES[shape], kv), find_card("4090")
+    plan = multi_token(Plan(quantised_spec(spec, "int4"), preflight.probe()))
+    context, room = divide_memory(plan, None, card.memory_bytes)
+    assert least <= context < spec.max_positions
+    assert Arena(plan.spec, [], torch.bfloat16).size(context) <= room
+    for tokens, fits in ((context, True), (context + 256, False)):
+        assert (gpu(24, spec, "monokernel", "int4", tokens) is None) == fits
+        assert Calculator(read_rows()).estimate(of_shape(shape), card, 1, "int4", tokens, kv=kv).fits == fits

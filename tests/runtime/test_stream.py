@@ -6,6 +6,7 @@ from threading import Event
 import pytest
 
 from monokernel import BackendError, Request
+from monokernel.backends.base import Tokens
 from tests.support.scripted import ScriptedBackend, scripted_engine
 from tests.support.tokenizer import EOS
 
@@ -90,3 +91,25 @@ def test_leaving_the_block_cancels():
     with scripted_engine([Event()]).stream("Hi") as stream:
         pass
     assert next(stream).result.finish_reason == "cancelled"
+
+
+def test_a_long_prefill_reports_its_progress_and_adds_no_delta():
+    gates = [Event(), Event()]
+    engine = scripted_engine([Tokens(prefilled=20), gates[0], Tokens(), Tokens(prefilled=40), gates[1], 97, EOS])
+    stream, seen = engine.stream(Request([1] * 50)), []
+    for done, gate in zip(stream.prefill_progress(), gates, strict=True):
+        seen.append((done, stream.prefilled))
+        gate.set()
+    assert seen == [(20, 20), (40, 40)]
+    assert next(stream).token_ids[0] == 97
+    assert stream.prefilled == 50
+
+
+@pytest.mark.parametrize("ending", [Event(), BackendError("no luck")], ids=["cancelled", "failed"])
+def test_progress_ends_with_its_stream(ending):
+    stream = scripted_engine([Tokens(prefilled=20), ending]).stream(Request([1] * 50))
+    assert next(progress := stream.prefill_progress()) == 20
+    if isinstance(ending, Event):
+        stream.cancel()
+        assert next(stream).result.finish_reason == "cancelled"
+    assert (list(progress), stream.prefilled) == ([], 20)

@@ -32,7 +32,8 @@ class ScriptedBackend:
     """`script` is an answer, or a function from the Job to one.
 
     An answer is text (a token per byte, then the end token), or an iterable of steps: a token id, an exception to
-    raise, or a threading.Event to wait for. `rate` is in tokens per second, and `batch` is tokens per yield.
+    raise, a threading.Event to wait for, or Tokens to yield as they are.
+    `rate` is in tokens per second, and `batch` is tokens per yield.
     `judge(job, index, token)` gives the Verdict on each token of a job that speculates; by default, a token counts as
     drafted where the job's prediction has it at the same index, and as a rejection where that has another.
     A script that a job's grammar refuses ends in a BackendError.
@@ -67,7 +68,12 @@ class ScriptedBackend:
         self.running += 1
         try:
             ids, times, verdicts = [], [], []
-            for index, token in enumerate(self._tokens(job)):
+            index = -1
+            for token in self._tokens(job):
+                if isinstance(token, Tokens):
+                    yield token
+                    continue
+                index += 1
                 ids.append(token)
                 verdicts.append(self.judge(job, index, token) if job.speculate else Verdict())
                 times.append(time.perf_counter())
@@ -85,6 +91,9 @@ class ScriptedBackend:
         for step in [*_TOKENIZER.encode(answer).ids, EOS] if isinstance(answer, str) else answer:
             if isinstance(step, Exception):
                 raise step
+            if isinstance(step, Tokens):
+                yield step
+                continue
             if not isinstance(step, int):
                 while not (step.wait(0.002) or job.cancelled.is_set()):
                     pass

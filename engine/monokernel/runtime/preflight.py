@@ -6,11 +6,12 @@ from dataclasses import replace
 import torch
 
 from ..backends.base import ForeignSpec
-from ..backends.cuda.plan import Plan
+from ..backends.cuda.plan import plan_ranks
 from ..backends.cuda.probe import check_torch_build, probe
 from ..backends.pytorch.backend import device_name, working_dtype
 from ..errors import BackendError, RequestError
 from ..model.budget import LEAST_CONTEXT, host_bytes
+from ..model.kv import with_kv
 from ..model.memory import cache_bytes, gigabytes, remedy
 from ..model.placement import ONE_CARD, Placement, cards_needed
 from ..model.precision import format_name, open_formats, quantised_spec
@@ -81,6 +82,8 @@ def _check_gpu(
         each for each in open_formats(spec) if kernel and not _kernel_refusal(quantised_spec(spec, each), placement)
     ]
     fixes = [remedy(need, free, weights, context, formats)]
+    if kernel and not spec.kv_format and (halved := placement.card_bytes(with_kv(wanted, "fp8"), context)) <= free:
+        fixes.insert(0, f"--kv fp8 ({gigabytes(halved)})")
     cards = cards_needed(wanted, context, free, lambda each: not _kernel_refusal(wanted, each)) if kernel else None
     if cards and placement.gpus < cards <= torch.cuda.device_count():
         fixes.append(f"--gpus {cards}")
@@ -99,7 +102,7 @@ def _check_gpu(
 
 def _kernel_refusal(spec: ModelSpec, placement: Placement) -> str | None:
     try:
-        Plan(placement.rank_spec(spec), probe())
+        plan_ranks(spec, [probe()] * placement.gpus, placement.ranks)
     except (BackendError, RequestError) as error:
         return str(error).rstrip(".")
     return None

@@ -24,7 +24,10 @@ export async function ask(earlier, view, speed, signal) {
   });
   const handle = ({ type, result, ...event }) => {
     if (type === "accepted") Object.assign(turn, event);
-    if (type === "reading") view.showState(`Reading ${format.count(turn.prompt_tokens, "token")}`);
+    if (type === "reading") {
+      const share = event.prefilled ? `: ${Math.floor((100 * event.prefilled) / turn.prompt_tokens)}%` : "";
+      view.showState(`Reading ${format.count(turn.prompt_tokens, "token")}${share}`);
+    }
     if (type === "queued") {
       view.showState(`Queued: the engine is busy, with ${format.count(event.waiting, "request")} in line`);
     }

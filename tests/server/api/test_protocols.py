@@ -139,11 +139,12 @@ def test_a_failure_ends_a_stream_in_the_protocols_own_event(client, script, path
     assert (name, json.loads(data[6:])["type"], "NaN logits" in data) == (f"event: {last}", last, True)
 
 
-@pytest.mark.parametrize(("path", "beat"), [(MESSAGES, "event: ping"), (RESPONSES, ": waiting")])
-def test_a_silent_stream_has_a_heartbeat(client, script, monkeypatch, path, beat):
+@pytest.mark.parametrize("path", [MESSAGES, RESPONSES, "/v1/chat/completions", "/v1/completions"])
+def test_a_silent_stream_has_a_heartbeat(client, script, monkeypatch, path):
+    beat, field = "event: ping" if path == MESSAGES else ": waiting", "prompt" if path == "/v1/completions" else "input"
     monkeypatch.setattr(sse, "HEARTBEAT_SECONDS", 0.01)
     script([gate := Event(), EOS])
-    with client.stream("POST", path, json={**HI, "input": "Hi", "stream": True}) as response:
+    with client.stream("POST", path, json={**HI, field: "Hi", "stream": True}) as response:
         assert beat in response.iter_lines()
         gate.set()
 

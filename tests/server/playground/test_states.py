@@ -6,6 +6,7 @@ from threading import Event
 
 import pytest
 
+from monokernel.backends.base import Tokens
 from monokernel.errors import BackendError, ModelError
 from monokernel.server import ServerSettings
 from monokernel.server.listener import listen
@@ -35,6 +36,16 @@ def test_a_prompt_sent_while_loading_waits_for_the_model(serve, visit):
         expect(tab.page.locator("#banner")).to_be_hidden()
         tab.button("New chat").click()
         expect(tab.page.get_by_text("No GPU was found.")).to_be_visible()
+
+
+def test_a_long_prompt_shows_how_much_has_been_read(serve, visit):
+    state, gate = EngineState(), Event()
+    with scripted_engine(lambda job: [Tokens(prefilled=(len(job.prompt) + 1) // 2), gate, *b"Read."]) as state.engine:
+        tab = visit(serve(state))
+        tab.page.locator("#suggestions button").first.click()
+        expect(tab.turns).to_contain_text("tokens: 50%")
+        gate.set()
+        expect(tab.answers).to_have_text(["Read."])
 
 
 def test_a_failed_load_says_why(serve, visit):

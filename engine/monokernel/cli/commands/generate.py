@@ -15,7 +15,7 @@ from ...request import Delta, Request, Result, tokens_per_step
 from ...runtime.info import kv_label, speculation_note
 from ...text.tools import call_json
 from .inputs import TEXT_LIMIT, read_prediction, read_stdin
-from .terminal import say
+from .terminal import StderrProgress, say
 
 # A terminal obeys control characters, so it is shown a stand-in for each but tab and newline.
 _INERT = {code: "\ufffd" for code in (*range(0x20), *range(0x7F, 0xA0)) if chr(code) not in "\t\n"} | {0x0D: ""}
@@ -25,12 +25,11 @@ def run(args: Namespace) -> int:
     request = _request(args)
     from .loading import load_engine  # After the request is checked: importing torch takes seconds.
 
-    with load_engine(args) as engine:
-        if args.json:
-            result = engine.generate(request)
-        else:
-            with engine.stream(request) as stream:
-                result = _show(stream)
+    with load_engine(args) as engine, engine.stream(request) as stream:
+        with StderrProgress() as show:
+            for done in stream.prefill_progress():
+                show("Reading the prompt", done, stream.prompt_tokens)
+        result = next(delta.result for delta in stream if delta.result) if args.json else _show(stream)
     info = engine.info
     note = speculation_note(info.backend, info.one_pass) if result.speculated else None
     if args.json:

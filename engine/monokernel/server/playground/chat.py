@@ -97,7 +97,10 @@ async def _events(
     first = asyncio.ensure_future(anext(deltas))
     try:
         while not (await asyncio.wait([first], timeout=_QUEUE_POLL_SECONDS))[0]:
-            yield {"type": "reading"} if stream.started else {"type": "queued", "waiting": engine.waiting}
+            if stream.started:
+                yield {"type": "reading", "prefilled": stream.prefilled}
+            else:
+                yield {"type": "queued", "waiting": engine.waiting}
     finally:
         first.cancel()
 

@@ -39,6 +39,6 @@ def event_stream(events: AsyncGenerator[Event, None], stop: Callable[[], object]
 
     pumping = asyncio.create_task(pump())
     pumping.add_done_callback(lambda _: frames.put_nowait(None))
-    response = EventStream(drain(), leave, heartbeat=b": waiting\n\n")
+    response = EventStream(drain(), leave)
     response.background = None  # FastAPI's routes read it.
     return response

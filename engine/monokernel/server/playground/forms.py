@@ -17,8 +17,8 @@ from .events import failure
 MOST_SEED = 10**15 - 1  # JavaScript's numbers hold any of 15 digits exactly.
 MOST_TOKENS = 100_000_000
 
-_FLAG = re.compile(r"--(weights|context|gpus)\b(?: (fp8|int4|\d+)\b)?")
-_FIELDS = {"weights": "Weights", "context": "Context", "gpus": "GPUs"}
+_FLAG = re.compile(r"--(weights|context|gpus|kv)\b(?: (fp8|int4|\d+)\b)?")
+_FIELDS = {"weights": "Weights", "context": "Context", "gpus": "GPUs", "kv": "the KV cache"}
 
 
 class Form(Options):

@@ -122,6 +122,7 @@ def _describe(engine: Engine) -> Event:
         "backend": info.backend,
         "device": info.device,
         "weights": info.weights,
+        "kv": info.kv,
         "context": info.context,
         "note": info.note,
         "speculation": info.speculation,

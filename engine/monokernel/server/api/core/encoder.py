@@ -10,6 +10,7 @@ from .encoding import new_id
 from .errors import ApiError
 from .fields import Json
 from .generation import Generation
+from .sse import COMMENT
 
 
 class Encoder(ABC):
@@ -19,7 +20,7 @@ class Encoder(ABC):
     """
 
     id_prefix = ""
-    heartbeat = b""
+    heartbeat = COMMENT
     echoed_bytes = 0  # Of the request, which the reply repeats.
 
     def __init__(self, generation: Generation) -> None:
@@ -27,6 +28,7 @@ class Encoder(ABC):
         self.id = new_id(self.id_prefix)
         info = generation.engine.info
         self.provenance = {"model": info.model, "backend": info.backend, "device": info.device, "weights": info.weights}
+        self.provenance |= {"kv": info.kv} if info.kv else {}
 
     @abstractmethod
     def whole(self) -> Json:

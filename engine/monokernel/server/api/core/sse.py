@@ -10,6 +10,7 @@ from starlette.types import Receive, Scope, Send
 from .encoding import json_pieces
 
 HEARTBEAT_SECONDS = 15.0
+COMMENT = b": waiting\n\n"  # Every reader of server-sent events must skip it.
 _HEADERS = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}  # Without the second, nginx holds events back.
 
 
@@ -31,11 +32,11 @@ class EventStream(Response):
         frames: AsyncGenerator[bytes, None],
         stop: Callable[[], object],
         headers: Mapping[str, str] | None = None,
-        heartbeat: bytes = b"",
+        heartbeat: bytes = COMMENT,
     ) -> None:
         """`stop` must make `frames` end soon. It is called when the client leaves, and again at the end.
 
-        `heartbeat` is sent through a silence, such as a wait in the queue, lest a client or a proxy give up.
+        `heartbeat` is sent through a silence, such as a queue or a prefill, lest a client or a proxy give up.
         """
         self.status_code = 200
         self.init_headers({**_HEADERS, **(headers or {})})
@@ -47,7 +48,7 @@ class EventStream(Response):
             await send({"type": "http.response.body", "body": data, "more_body": more})
 
         async def beat() -> None:
-            while self._heartbeat:
+            while True:
                 await asyncio.sleep(HEARTBEAT_SECONDS)
                 if self._between_frames:
                     await write(self._heartbeat)

@@ -57,8 +57,6 @@ def count_tokens(store: Store, options: Conversation, engine: "Engine", notes: N
 
 
 class ResponseEncoder(Encoder):
-    heartbeat = b": waiting\n\n"
-
     def __init__(
         self,
         id_prefix: str,

@@ -3,7 +3,8 @@
     python benchmarks/kernel/tune.py qwen2.5-coder-1.5b "" in_flight_kb=48 depth=4,tiles_ahead=2 traced=1 sms=66 nodes=4
 
 A variant sets fields of backends.cuda.tuning.Tuning, or of Gpu (to pose as a smaller card), or `traced`, which
-also prints the time of each stage, or `nodes`, which times the multi-token kernel with that many tokens a step.
+also prints the time of each stage, or `nodes`, which times the multi-token kernel with that many tokens a step, or
+`ranks`, which splits the model among that many ranks on the card.
 "" is the default. Variants with the same checksum round alike, as any number of nodes must.
 """
 
@@ -17,16 +18,14 @@ import torch
 
 from monokernel.backends.base import Job
 from monokernel.backends.cuda.decoder import Decoder
-from monokernel.backends.cuda.packing import PackedModel
-from monokernel.backends.cuda.plan import Plan, multi_token
-from monokernel.backends.cuda.rope import RopeLayout
+from monokernel.backends.cuda.plan import multi_token, plan_ranks
+from monokernel.backends.cuda.ranks import Ranks
 from monokernel.backends.cuda.runtime import CudaRuntime
 from monokernel.backends.cuda.sequence import Sequence
 from monokernel.backends.cuda.source import decode_program
 from monokernel.backends.ngram.proposer import MAX_STEP_TOKENS
 from monokernel.model.presets import SHAPES, shortened
 from monokernel.quantise.at_load import quantise
-from monokernel.reference.model import cache_shape
 from monokernel.request import Sampling
 from monokernel.weights.random import RandomWeights
 
@@ -35,15 +34,21 @@ def plan_for(spec, gpu, variant):
     call = ast.parse(f"variant({variant})", mode="eval").body
     settings = {keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords}
     card = {name: settings.pop(name) for name in vars(gpu) if name in settings}
-    traced, nodes = bool(settings.pop("traced", False)), settings.pop("nodes", 0)
-    plan = Plan(spec, replace(gpu, **card), settings, traced)
+    traced, nodes, ranks = bool(settings.pop("traced", False)), settings.pop("nodes", 0), settings.pop("ranks", None)
+    plan = replace(plan_ranks(spec, [replace(gpu, **card)], ranks, settings), traced=traced)
     return (multi_token(plan), nodes) if nodes else (plan, 1)
 
 
-def time_steps(decoder, cache, vocab, position, steps, nodes):
+def random_caches(ranks):
+    """The same every time."""
+    torch.manual_seed(0)
+    return [cache.normal_() for cache in ranks.empty_caches(ranks.context)]
+
+
+def time_steps(decoder, caches, vocab, position, steps, nodes):
     """Microseconds a step, and a checksum of the tokens chosen at the first `steps` positions."""
     job = Job([index % vocab for index in range(position + steps * nodes)], 1, Sampling(), vocab)
-    records = decoder.run([Sequence(job, cache, position, vocab)], nodes)
+    records = decoder.run([Sequence(job, caches, position, vocab)], nodes)
     checksum = zlib.crc32(str([record.token for record in records[:steps]]).encode())
     return records[-nodes].seconds_since(records[0]) / (steps - 1) * 1e6, checksum
 
@@ -64,17 +69,16 @@ def main():
     with ThreadPoolExecutor() as pool:
         list(pool.map(runtime.compile, {decode_program(plan) for plan, _ in plans}))
 
-    context, models = max(positions) + options.steps * MAX_STEP_TOKENS, {}
-    rope = RopeLayout(spec).table(context, runtime.device)
-    cache = torch.randn(cache_shape(spec, context), device=runtime.device, dtype=torch.bfloat16)
+    context, loaded = max(positions) + options.steps * MAX_STEP_TOKENS, {}
     print(f"{options.shape} in {spec.format or spec.dtype}, {len(spec.layers)} layers, on {runtime.gpu.name}")
     print(f"Microseconds a step, and a checksum of the tokens, after {options.positions} positions")
     for variant, (plan, nodes) in zip(options.variants, plans, strict=True):
-        if plan.blocks not in models:
-            models[plan.blocks] = PackedModel(weights, plan, runtime, lambda *_: None)
-        decoder, cells, stages = Decoder(models[plan.blocks], plan, rope, runtime), [], []
+        if (key := (plan.blocks, plan.ranks, plan.tuning.host_link)) not in loaded:
+            loaded[key] = Ranks(weights, plan, [runtime], context, lambda *_: None)
+        decoder, cells, stages = Decoder(loaded[key], plan), [], []
         for position in positions:
-            runs = (time_steps(decoder, cache.clone(), spec.vocab, position, options.steps, nodes) for _ in range(3))
+            fresh = (random_caches(loaded[key]) for _ in range(3))
+            runs = (time_steps(decoder, caches, spec.vocab, position, options.steps, nodes) for caches in fresh)
             times, checksums = zip(*runs, strict=True)
             cells.append(
                 f"{sorted(times)[1]:7.1f} " + (f"#{checksums[0] % 256:02x}" if len(set(checksums)) == 1 else "RACE")

@@ -30,8 +30,7 @@ def card(monkeypatch):
     """The emulator under a real card's name, with a tiny model in the default one's place."""
     runtime = EmulatorRuntime(sms=1)
     runtime.gpu = replace(runtime.gpu, name="NVIDIA H200")
-    for module in ("runtime", "backend"):
-        monkeypatch.setattr(f"monokernel.backends.cuda.{module}.CudaRuntime", lambda: runtime)
+    monkeypatch.setattr("monokernel.backends.cuda.runtime.CudaRuntime", lambda: runtime)
     monkeypatch.setattr("monokernel.backends.cuda.probe.probe", lambda: runtime.gpu)
     monkeypatch.setattr("monokernel.cli.commands.doctor_checks.nvrtc_version", lambda: "13.0")
     monkeypatch.setattr("monokernel.cli.commands.doctor_checks.WORKLOAD", Workload(context=4, tokens=4, runs=1))

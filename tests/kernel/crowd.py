@@ -27,16 +27,17 @@ def crowd(rig, monkeypatch):
     """Gives the rig a pool of one short context, full of NaN. Returns a count of what then happens."""
     backend, seen = rig.backend, Counter()
     small = pool.Pool(
-        rig.spec,
+        backend.plan.spec,
         CONTEXT,
-        [rig.runtime.device],
+        backend.ranks.devices,
         backend.cache.pool.arena.dtype,
         0,
         drafter=backend.cache.pool.arena.drafter,
         pause=backend.batch.pause,
     )
     small.arena.allocate(small.arena.total + 2 * small.arena.size(0))  # The recurrent states of two more.
-    small.arena.buffers[0].fill_(255)
+    for buffer in small.arena.buffers:
+        buffer.fill_(255)
     park, run = arena.Arena.park, backend.prefill.run
     monkeypatch.setattr(backend.cache, "pool", small)
     monkeypatch.setattr(pool, "GRAIN", 4)

@@ -29,7 +29,12 @@ def main():
     for job in map(json.loads, sys.stdin):
         compiler._get_arch, log = Mock(return_value=job["arch"]), io.StringIO()
         try:
-            compile_with_cache(job["source"], tuple(job["options"]), prepend_cupy_headers=False, log_stream=log)
+            if job["ptx"]:
+                program = nvrtc.createProgram(job["source"], "kernel.cu", [], [])
+                nvrtc.compileProgram(program, [*job["options"], "-default-device", f"-arch=compute_{job['arch']}"])
+                log.write(nvrtc.getPTX(program).decode())
+            else:
+                compile_with_cache(job["source"], tuple(job["options"]), prepend_cupy_headers=False, log_stream=log)
             answer = {"compiled": True, "log": log.getvalue()}
         except compiler.CompileException as error:
             answer = {"compiled": False, "log": str(error)}

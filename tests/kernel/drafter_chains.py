@@ -11,7 +11,7 @@ from monokernel.reference.drafter import Drafter
 from monokernel.reference.drafter import cache_shape as draft_cache_shape
 from monokernel.reference.model import Model, cache_shape
 
-from .rig import Widened, poisoned_cache, random_tokens
+from .rig import Widened, poisoned_caches, random_tokens
 
 
 def reference_chain(rig, weights, tokens, found):
@@ -44,13 +44,13 @@ def chain_errors(rig, drafter):
     worst = []
     for seed, fed in ((0, 7), (1, 1), (2, 4)):
         tokens = random_tokens(rig.spec, 30, seed)
-        cache = poisoned_cache(backend)
+        cache = (caches := poisoned_caches(backend))[0]
         attached = cache.new_full(draft_cache_shape(drafter.spec, backend.context + MAX_STEP_TOKENS), torch.nan)
-        extent = Extent([cache], backend.context, attached=attached)
+        extent = Extent(caches, backend.context, attached=attached)
         sequence = Sequence(rig.job(tokens, 20, speculate=True), extent, 29 - fed, rig.spec.vocab)
         sequence.taps = torch.full(backend._drafter.taps_shape, torch.nan, device=cache.device)
         read_taps = partial(backend._drafter.prefill, tokens, attached)
-        backend.prefill.run(tokens[: 29 - fed], cache, 0, sequence.job.cancelled, read_taps)
+        backend.prefill.run(tokens[: 29 - fed], caches, 0, sequence.job.cancelled, read_taps)
         budget, multi.budget_ns = multi.budget_ns, 0  # A step a launch.
         for positions in (fed, 8):
             multi.start([sequence], max_positions=positions)

@@ -22,10 +22,10 @@ _COMPILER = Path(__file__).with_name("cupy_compiler.py")
 _FOLDERS = [os.path.join(sys.prefix, "compilers"), sysconfig.get_path("purelib")]
 
 
-def compile_program(program, capability, major=NEWEST):
-    """Returns the compiler's report."""
+def compile_program(program, capability, major=NEWEST, ptx=False):
+    """Returns the compiler's report, or the PTX."""
     options = [*program.options, "--ptxas-options=-v"]
-    job = {"source": program.source, "arch": "{}{}".format(*capability)}
+    job = {"source": program.source, "arch": "{}{}".format(*capability), "ptx": ptx}
     tools = [path.stat().st_size for path in _tools(major)], _COMPILER.read_bytes()
     key = (tools, job, [option.replace(str(KERNELS), "") for option in options], contents(KERNELS, "*.cuh"))
     return cached(key, lambda: _compile(job | {"options": options}, major).encode()).decode()

@@ -88,22 +88,23 @@ def random_tokens(spec, count, seed=0):
     return torch.randint(spec.vocab, (count,), generator=torch.Generator().manual_seed(seed)).tolist()
 
 
-def poisoned_cache(backend):
-    """A read of any position that was never written spoils the result."""
-    shape, dtype = cache_shape(backend.plan.spec, backend.context), getattr(torch, backend.dtype)
-    cache = torch.full(shape, -1, dtype=torch.int16, device=backend.runtime.device).view(dtype)  # NaN in FP8 too.
-    recurrent_state(backend.plan.spec, cache).zero_()
-    return cache
+def poisoned_caches(backend):
+    """One for each rank. A read of any position that was never written spoils the result."""
+    caches = backend.ranks.empty_caches(backend.context)
+    for cache in caches:
+        cache.view(torch.int16).fill_(-1)  # NaN in FP8 too.
+        recurrent_state(backend.plan.spec, cache).zero_()
+    return caches
 
 
 def recording(backend, job, prefilled=0):
     """A Sequence for the job, and the logits that it will leave for each position from `prefilled`."""
-    cache, vocab = poisoned_cache(backend), backend.plan.spec.vocab
+    caches, vocab = poisoned_caches(backend), backend.plan.spec.vocab
     long_rope = backend.plan.spec.is_long(len(job.prompt))
     if prefilled:
-        backend.prefill.run(job.prompt[:prefilled], cache, 0, job.cancelled, long_rope=long_rope)
-    logits = torch.full((len(job.prompt) + job.max_tokens - 1 - prefilled, vocab), torch.nan, device=cache.device)
-    sequence = Sequence(job, cache, prefilled, vocab, logits)
+        backend.prefill.run(job.prompt[:prefilled], caches, 0, job.cancelled, long_rope=long_rope)
+    logits = torch.full((len(job.prompt) + job.max_tokens - 1 - prefilled, vocab), torch.nan, device=caches[0].device)
+    sequence = Sequence(job, caches, prefilled, vocab, logits)
     sequence.long_rope = long_rope
     return sequence, logits
 
@@ -133,13 +134,15 @@ def divergence(exact, logits):
 class Rig:
     """With `max_batch` it has the multi-token kernel too, and speculates at fixed costs."""
 
-    def __init__(self, weights, runtime, context=256, max_batch=None, drafter=None, check=False, **tuning):
+    def __init__(self, weights, runtime, context=256, max_batch=None, drafter=None, check=False, ranks=None, **tuning):
         self.weights = RandomWeights(weights) if isinstance(weights, ModelSpec) else weights
-        self.spec, self.runtime = self.weights.spec, runtime
+        self.spec, self.runtime = self.weights.spec, runtime[0] if isinstance(runtime, list) else runtime
         sharing = {"max_batch": max_batch, "costs": DraftCosts()} if max_batch else PLAIN
-        patient = {} if runtime.device.type == "cuda" else {"max_polls": 50_000}  # A deadlock then fails in seconds.
+        patient = (
+            {} if self.runtime.device.type == "cuda" else {"max_polls": 50_000}
+        )  # A deadlock then fails in seconds.
         tuning = {"fed_tokens": 4, "mailbox_places": 1, "one_pass": True, **patient} | tuning
-        options = {"runtime": runtime, "tuning": tuning, "drafter": drafter, "check": check, **sharing}
+        options = {"runtime": runtime, "tuning": tuning, "drafter": drafter, "check": check, "ranks": ranks, **sharing}
         self.backend = KernelBackend(self.weights, context, **options)
         self.backend.finish_loading()
 

@@ -11,7 +11,7 @@ from monokernel.request import Sampling
 from tests.support.specs import changed, make_spec
 
 from .emulator import EmulatorRuntime
-from .rig import Edited, Rig, forced_logits, poisoned_cache, random_tokens
+from .rig import Edited, Rig, forced_logits, poisoned_caches, random_tokens
 
 SPEC = make_spec(windows=(0,))
 PROMPT = random_tokens(SPEC, 20)
@@ -144,11 +144,11 @@ def test_the_mailboxes_go_to_their_fastest_place_and_the_text_is_the_same(make_r
     decoder, text, tried = rig.backend.kernels.single, rig.generate([1, 2], 4), []
 
     def seconds(*_):
-        tried.append(decoder.mailboxes.data_ptr())
+        tried.append(decoder.mailboxes[0].data_ptr())
         return (2, 1, 3)[len(tried) - 1]
 
     monkeypatch.setattr(timing, "step_seconds", seconds)
-    timing.place_mailboxes(decoder, poisoned_cache(rig.backend), SPEC.vocab, 3)
+    timing.place_mailboxes(decoder, poisoned_caches(rig.backend), SPEC.vocab, 3)
     assert len(set(tried)) == 3
-    assert decoder.mailboxes.data_ptr() == tried[1]
+    assert decoder.mailboxes[0].data_ptr() == tried[1]
     assert rig.generate([1, 2], 4) == text

@@ -28,7 +28,7 @@ def kernels_choices(rig, tokens, prefilled, monkeypatch):
     def watched(index, cache, start, count, *halves):
         run_layer(index, cache, start, count, *halves)
         if index < len(rig.spec.layers) - 1 and rig.spec.layers[index].experts:
-            chosen[index] += backend.prefill.experts.chosen[:count].tolist()
+            chosen[index] += backend.prefill._ranks[0].experts.chosen[:count].tolist()
 
     with monkeypatch.context() as patch:
         patch.setattr(backend.prefill, "_layer", watched)

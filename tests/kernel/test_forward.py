@@ -65,7 +65,7 @@ def test_a_short_prompts_one_graph_matches_the_layers_own_and_forgets_an_earlier
     spec = make_spec(windows=(0, 9, 0))
     whole, layered = (Rig(spec, make_runtime(), whole_graph_tokens=most).backend for most in (64, 0))
     assert (sorted(whole.prefill._wholes), layered.prefill._wholes) == ([32, 64], {})
-    whole.prefill._residual.fill_(torch.nan)
+    whole.prefill._ranks[0].residual.fill_(torch.nan)
     tokens = random_tokens(spec, 41)
     # The products are the same; attention may add in another order.
     torch.testing.assert_close(forced_logits(whole, tokens, 40), forced_logits(layered, tokens, 40), rtol=0, atol=0.03)

@@ -52,7 +52,7 @@ def test_wrong_logits_fail_it(make_runtime, monkeypatch, spoil):
 def test_then_auto_falls_back_and_says_why(make_runtime, monkeypatch):
     runtime, logits = make_runtime(), self_check._logits
     monkeypatch.setattr(self_check, "_logits", lambda *arguments: -logits(*arguments))
-    monkeypatch.setattr("monokernel.backends.cuda.backend.CudaRuntime", lambda: runtime)
+    monkeypatch.setattr("monokernel.backends.cuda.runtime.CudaRuntime", lambda: runtime)
     monkeypatch.setattr(select, "check_available", lambda name: None)
     backend, note = select.build("auto", RandomWeights(SPEC), 64, None, False, 1)
     assert backend.name == "pytorch"

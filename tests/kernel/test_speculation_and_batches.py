@@ -16,7 +16,7 @@ from monokernel.text.example_prompts import load_suggestions
 from tests.support.specs import make_spec
 
 from .crowd import EveryLayer, check_crowded_answers
-from .rig import Edited, Rig, poisoned_cache, random_tokens, recording, sharpen_attention, together
+from .rig import Edited, Rig, random_tokens, recording, sharpen_attention, together
 
 # Every layer has its own schedule, and positions near 32 and 48 change the number of splits and then the method.
 SPEC = make_spec(32, 32, 1, 1, 32, 67, (0, 5, 40))
@@ -228,7 +228,7 @@ def test_the_real_model_writes_the_same_with_drafts_and_neighbours(real_engine, 
 
 
 def test_costs_are_measured_up_to_the_end_of_the_context(rig):
-    costs = measure_costs(rig.backend.kernels.multi, poisoned_cache(rig.backend).zero_(), SPEC.vocab)
+    costs = measure_costs(rig.backend.kernels.multi, rig.backend.ranks.empty_caches(rig.backend.context), SPEC.vocab)
     assert costs.positions == (52,)
     assert min(costs.at(52, 1)[1:]) > 0
 

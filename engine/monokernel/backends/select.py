@@ -155,7 +155,7 @@ def _build(
     placement: Placement,
 ) -> Backend:
     check_available(name)
-    if weights.spec.lanes and name != "pytorch":
+    if weights.spec.lanes and name in BASELINES:
         raise BackendError(f"The {name} backend does not run a model with lanes")
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:

@@ -23,7 +23,7 @@ spec = make_spec(552, 1111, 6, 2, 64, 1009, (0, 100), qkv_bias=True, out_bias=Tr
 
 EVERY_PATH = """
 from monokernel.backends.cuda import prefill
-prefill._Recorder = lambda: lambda work: work  # Graphs need the caching allocator, which would hide overruns.
+prefill.Recorder = lambda: lambda work: work  # Graphs need the caching allocator, which would hide overruns.
 sampling = Sampling(temperature=0.8, top_k=30, top_p=0.9, min_p=0.01, repetition_penalty=1.1)
 mxfp4 = routed_spec(5, 2, 352, {"format": "mxfp4", "router_bias": True}, hidden=544, heads=6, vocab=1009, **GPT_OSS)
 weights = RandomWeights({"experts": routed_spec(37, 5, 333, hidden=552, vocab=1009), "mxfp4": mxfp4}.get(name, spec))

@@ -21,12 +21,12 @@ from .decoder import Decoder
 from .drafter import PackedDrafter
 from .kernels import Kernels, compile_in_background
 from .memory import divide_memory
-from .packing import PackedModel
-from .plan import Plan, multi_token
+from .plan import Plan, multi_token, plan_ranks
 from .prefill import Prefill
 from .profile import Profile
+from .ranks import Ranks
 from .rope import RopeLayout
-from .runtime import CudaRuntime, Runtime
+from .runtime import Runtime, open_cards
 from .self_check import check_against_pytorch
 from .sequence import Sequence
 from .turns import PrefillTurns
@@ -48,43 +48,47 @@ class KernelBackend:
         speculate: bool = True,
         max_batch: int | None = None,
         drafter: DrafterWeights | None = None,
-        runtime: Runtime | None = None,
+        gpus: int = 1,
+        ranks: int | None = None,
+        runtime: Runtime | list[Runtime] | None = None,
         tuning: Mapping[str, Any] | None = None,
         costs: DraftCosts | None = None,
         check: bool = True,
     ) -> None:
         """Without a `context` it takes the model's own, or all that fits.
 
-        The last four are for tests and experiments. `costs` stand in for measured ones.
+        The last four are for tests and experiments. `runtime` stands in for the cards, and `costs` for measured ones.
         """
         progress = progress or (lambda stage, done, total: None)
-        self.runtime = runtime = runtime or CudaRuntime()
-        self.plan = plan = Plan(weights.spec, runtime.gpu, tuning or {})
+        cards = runtime if isinstance(runtime, list) else [runtime] if runtime else open_cards(gpus)
+        self.runtime = runtime = cards[0]
+        self.plan = plan = plan_ranks(weights.spec, [card.gpu for card in cards], ranks, tuning)
         self.device, self.dtype = runtime.gpu.name, plan.dtype
         self.notes: list[str] = []
         multi_plan = self._plan_multi(drafter if speculate else None) if speculate or max_batch != 1 else plan
         step_tokens = multi_plan.step_tokens
-        context, room = divide_memory(multi_plan, context, runtime.free_bytes())
+        context, room = divide_memory(weights.spec, multi_plan, context, min(card.free_bytes() for card in cards))
         self.context: int = context
         self.max_batch = min(max_batch or DEFAULT_BATCH, step_tokens)
         # Both compile while the weights load.
         single_build = compile_in_background(plan, runtime)
         multi_build = compile_in_background(multi_plan, runtime) if step_tokens > 1 else None
 
-        self._model = model = PackedModel(weights, plan, runtime, progress)
+        self.ranks = Ranks(weights, plan, cards, context, progress)
+        self.notes += self.ranks.notes
+        self._model = model = self.ranks.first.model
         self._ropes = RopeLayout(plan.spec)
-        self._rope = self._ropes.table(context, runtime.device)
         self.ngram_table = empty_ngram_table(plan.spec.vocab, runtime.device) if speculate and multi_build else None
         self._drafter: PackedDrafter | None = None
         if drafter and multi_plan.drafter:
             self._drafter = PackedDrafter(drafter, model, multi_plan, context, runtime)
-        self.prefill = Prefill(model, self._rope, runtime, progress, self._drafter.taps if self._drafter else ())
+        self.prefill = Prefill(self.ranks, progress, self._drafter.taps if self._drafter else ())
 
         progress("Compiling the kernel", 0, 1)
         single_build.result()
-        self.kernels = kernels = Kernels(model, self._rope, runtime, check)
+        self.kernels = kernels = Kernels(self.ranks, check)
         progress("Compiling the kernel", 1, 1)
-        self.self_check = check_against_pytorch(model, kernels.single, self.prefill, context) if check else None
+        self.self_check = check_against_pytorch(self.ranks, kernels.single, self.prefill) if check else None
         kernels.tune(kernels.single)
         kernels.costs = costs or kernels.costs
         self._costs_known = self._costs_given = costs is not None or self.ngram_table is None
@@ -92,7 +96,7 @@ class KernelBackend:
         pool = Pool[Conversation](
             plan.spec,
             context,
-            [runtime.device],
+            self.ranks.devices,
             model.dtype,
             room,
             self.max_batch,
@@ -111,8 +115,9 @@ class KernelBackend:
         else:
             self.finish_loading()
         self.routed = model.routed.zero_() if plan.spec.experts else None
-        if self._rope.is_cuda:  # Requests come on another thread, and so perhaps on another stream.
-            torch.cuda.current_stream().synchronize()
+        for card in cards:  # Requests come on another thread, and so perhaps on another stream.
+            if card.device.type == "cuda":
+                torch.cuda.current_stream(card.device).synchronize()
 
     @property
     def drafter(self) -> str | None:
@@ -133,7 +138,7 @@ class KernelBackend:
         self.cache.pool.attach(weights.spec)
         self._drafter = drafter
         if self.prefill.taps != weights.spec.taps:
-            self.prefill = Prefill(self._model, self._rope, self.runtime, lambda *_: None, weights.spec.taps)
+            self.prefill = Prefill(self.ranks, lambda *_: None, weights.spec.taps)
         self._turns = PrefillTurns(self.prefill, drafter, self.batch, self.cache)
         self.kernels.expect(build, plan, self._draft_tensors())
         self._costs_known = self._costs_given
@@ -145,12 +150,12 @@ class KernelBackend:
 
     def profile(self, context: int) -> Profile:
         """Traces one greedy token after about `context` positions. Nothing else may be decoding."""
-        self._traced = self._traced or Decoder(self._model, replace(self.plan, traced=True), self._rope, self.runtime)
+        self._traced = self._traced or Decoder(self.ranks, replace(self.plan, traced=True))
         count = min(_PROFILE_STEPS, self.context)
         first = max(0, min(context, self.context) - count)
         job = Job([0] * (first + 1), count, Sampling(), self.plan.spec.vocab)
-        with self.cache.scratch(first + count, first + count) as (cache,):  # Zeros take as long to read as keys.
-            self._traced.run([Sequence(job, cache, first, job.vocab)])
+        with self.cache.scratch(first + count, first + count) as caches:  # Zeros take as long to read as keys.
+            self._traced.run([Sequence(job, caches, first, job.vocab)])
         return self._traced.last_profile()
 
     def decode(self, job: Job) -> Generator[Tokens, None, None]:
@@ -235,6 +240,6 @@ class KernelBackend:
         if self._costs_known or not (multi := self.kernels.multi):
             return
         counted = self._model.routed.clone()
-        with self.cache.scratch(min(_COSTED_POSITIONS, self.context), self.context) as (cache,):
-            self.kernels.costs, self._costs_known = measure_costs(multi, cache, self.plan.spec.vocab), True
+        with self.cache.scratch(min(_COSTED_POSITIONS, self.context), self.context) as caches:
+            self.kernels.costs, self._costs_known = measure_costs(multi, caches, self.plan.spec.vocab), True
         self._model.routed.copy_(counted)

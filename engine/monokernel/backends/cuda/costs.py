@@ -32,15 +32,15 @@ class DraftCosts:
         return Thresholds(*(round(cost * self.tokens_per_step * CERTAIN) for cost in (opening, each, later)))
 
 
-def measure_costs(decoder: Decoder, cache: Tensor, vocab: int) -> DraftCosts:
-    """Overwrites parts of `cache`."""
-    last = context_of(decoder.plan.spec, cache) - STEPS * decoder.step_tokens
+def measure_costs(decoder: Decoder, caches: list[Tensor], vocab: int) -> DraftCosts:
+    """Overwrites parts of `caches`."""
+    last = context_of(decoder.plan.spec, caches[0]) - STEPS * decoder.step_tokens
     if last < 0:
         return DraftCosts()
     positions, costs = sorted({min(position, last) for position in _POSITIONS}), []
     for position in positions:
         one, two, four, all_ = (
-            step_seconds(decoder, cache, vocab, position, n) for n in (1, 2, 4, decoder.step_tokens)
+            step_seconds(decoder, caches, vocab, position, n) for n in (1, 2, 4, decoder.step_tokens)
         )
         each = max(0.01, (four - two) / 2 / one)
         costs.append((max(0.0, two / one - 1 - each), each, max(each, (all_ - four) / 4 / one)))

@@ -7,11 +7,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from torch import Tensor
 
 from ...errors import BackendError, DeviceLostError
-from ...reference.model import cache_shape
 from .costs import DraftCosts
 from .decoder import Decoder
-from .packing import PackedModel
 from .plan import Plan
+from .ranks import Ranks
 from .runtime import Kernel, Runtime
 from .self_check import check_equal_bits
 from .source import decode_program
@@ -29,9 +28,9 @@ def compile_in_background(plan: Plan, runtime: Runtime) -> Future[Kernel]:
 
 
 class Kernels:
-    def __init__(self, model: PackedModel, rope: Tensor, runtime: Runtime, check: bool) -> None:
-        self._model, self._rope, self._runtime, self._check = model, rope, runtime, check
-        self.single = Decoder(model, model.plan, rope, runtime)
+    def __init__(self, ranks: Ranks, check: bool) -> None:
+        self._ranks, self._check = ranks, check
+        self.single = Decoder(ranks, ranks.plan)
         self.multi: Decoder | None = None
         self.costs = DraftCosts()
         self._coming: tuple[Future[Kernel], Plan, Mapping[str, Tensor]] | None = None
@@ -59,9 +58,9 @@ class Kernels:
         (build, plan, tensors), self._coming = self._coming, None
         try:
             build.result()
-            multi = Decoder(self._model, plan, self._rope, self._runtime, tensors)
+            multi = Decoder(self._ranks, plan, tensors)
             if self._check:
-                check_equal_bits(self._model, self.single, multi, len(self._rope))
+                check_equal_bits(self._ranks, self.single, multi)
         except BackendError as error:
             if strict or isinstance(error, DeviceLostError):
                 raise
@@ -73,5 +72,5 @@ class Kernels:
     def tune(self, decoder: Decoder) -> None:
         plan = decoder.plan
         if plan.tuning.mailbox_places > 1:
-            scratch = self._model.embedding.new_zeros(cache_shape(plan.spec, min(MAILBOX_CONTEXT, len(self._rope))))
+            scratch = self._ranks.empty_caches(min(MAILBOX_CONTEXT, self._ranks.context))
             place_mailboxes(decoder, scratch, plan.spec.vocab, plan.tuning.mailbox_places)

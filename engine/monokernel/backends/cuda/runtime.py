@@ -145,7 +145,7 @@ class CudaRuntime:
 def open_cards(count: int) -> list[Runtime]:
     """PyTorch's current card, and the first of the others."""
     cards: list[Runtime] = [CudaRuntime()]
-    if count > (found := torch.cuda.device_count()):
+    if count > max(1, found := torch.cuda.device_count()):
         raise BackendError(
             f"--gpus {count} needs that many cards, and PyTorch sees {found}; check CUDA_VISIBLE_DEVICES"
         )

@@ -7,12 +7,14 @@ import torch
 from torch import Tensor
 
 from ...errors import BackendError
-from ...reference.model import cache_shape, rms_norm, soft_cap
+from ...reference.lanes import head_inputs
+from ...reference.model import rms_norm, soft_cap
 from ...request import Sampling
 from ..base import Job
 from .decoder import Decoder
 from .packing import PackedModel
 from .prefill import Prefill
+from .ranks import Ranks
 from .sequence import Sequence
 
 _TOKENS = 7
@@ -27,14 +29,11 @@ class SelfCheck:
     seconds: float
 
 
-def check_against_pytorch(model: PackedModel, decoder: Decoder, prefill: Prefill, context: int) -> SelfCheck:
+def check_against_pytorch(ranks: Ranks, decoder: Decoder, prefill: Prefill) -> SelfCheck:
     """Raises BackendError on a mismatch. Weights that give PyTorch NaN too are left for a request to report."""
-    start, spec = time.perf_counter(), model.plan.spec
-    tokens, cache = _sample(model, context)
-    outputs = rms_norm(prefill.outputs(tokens, cache), model.final_norm[: spec.hidden], spec.rms_eps)
-    # A matrix product here would leave cuBLAS holding a workspace for one more stream.
-    expected = soft_cap(spec, torch.stack([(model.sampled_head * output).sum(1) for output in outputs.float()]))
-    found = _logits(decoder, tokens, cache.zero_())[:, model.sampled_ids]
+    start, model, tokens = time.perf_counter(), ranks.first.model, _tokens(ranks)
+    expected = _sampled_logits(model, prefill.outputs(tokens, ranks.empty_caches(len(tokens))))
+    found = _logits(ranks, decoder, tokens)[:, model.sampled_ids]
     errors = (found - expected).norm(dim=1) / (expected - expected.mean(1, keepdim=True)).norm(dim=1).clamp(min=1e-30)
     errors = errors.nan_to_num(torch.inf)[expected.isfinite().all(1)]
     error = float(errors.median()) if len(errors) else 0.0
@@ -46,24 +45,30 @@ def check_against_pytorch(model: PackedModel, decoder: Decoder, prefill: Prefill
     return SelfCheck(error, _BOUND, time.perf_counter() - start)
 
 
-def check_equal_bits(model: PackedModel, single: Decoder, multi: Decoder, context: int) -> None:
-    tokens, cache = _sample(model, context)
-    if not torch.equal(*(_logits(decoder, tokens, cache.zero_()).nan_to_num() for decoder in (single, multi))):
-        raise BackendError(f"the multi-token kernel's logits are not the single-token one's on {model.plan.gpu.name}")
+def check_equal_bits(ranks: Ranks, single: Decoder, multi: Decoder) -> None:
+    if not torch.equal(*(_logits(ranks, decoder, _tokens(ranks)).nan_to_num() for decoder in (single, multi))):
+        raise BackendError(f"the multi-token kernel's logits are not the single-token one's on {ranks.plan.gpu.name}")
 
 
-def _sample(model: PackedModel, context: int) -> tuple[list[int], Tensor]:
-    """Ids from the first few thousand, which every tokenizer uses, and a cache for them."""
-    spec, count = model.plan.spec, min(_TOKENS, context)
-    return [(1000 + 379 * index) % spec.vocab for index in range(count)], model.embedding.new_zeros(
-        cache_shape(spec, count)
-    )
+def _tokens(ranks: Ranks) -> list[int]:
+    """Ids from the first few thousand, which every tokenizer uses."""
+    return [(1000 + 379 * index) % ranks.plan.spec.vocab for index in range(min(_TOKENS, ranks.context))]
 
 
-def _logits(decoder: Decoder, tokens: list[int], cache: Tensor) -> Tensor:
+def _sampled_logits(model: PackedModel, residuals: Tensor) -> Tensor:
+    """From each rank's last residual, [token, rank, hidden]."""
+    spec = model.plan.spec
+    norm = model.final_norm[: spec.hidden]
+    inputs = head_inputs(spec, norm, residuals) if spec.lanes else rms_norm(residuals[:, :1], norm, spec.rms_eps)
+    runs = torch.arange(spec.vocab, device=inputs.device)[model.sampled_ids] * inputs.shape[1] // spec.vocab
+    # A matrix product here would leave cuBLAS holding a workspace for one more stream.
+    return soft_cap(spec, torch.stack([(model.sampled_head * own[runs]).sum(1) for own in inputs.float()]))
+
+
+def _logits(ranks: Ranks, decoder: Decoder, tokens: list[int]) -> Tensor:
     """NaN from the first position that has any."""
-    vocab = decoder.plan.spec.vocab
-    logits = torch.full((len(tokens), vocab), torch.nan, device=cache.device)
-    decoder.run([sequence := Sequence(Job(tokens, 1, Sampling(), vocab), cache, 0, vocab, logits)], strict=False)
+    vocab, caches = decoder.plan.spec.vocab, ranks.empty_caches(len(tokens))
+    logits = torch.full((len(tokens), vocab), torch.nan, device=caches[0].device)
+    decoder.run([sequence := Sequence(Job(tokens, 1, Sampling(), vocab), caches, 0, vocab, logits)], strict=False)
     logits[sequence.held :] = torch.nan
     return logits

@@ -24,13 +24,15 @@ _LEAST_TEMPERATURE, _LEAST_PENALTY = 1e-15, 1e-15  # Their quotients must stay f
 
 
 class Sequence:
-    def __init__(self, job: Job, cache: Extent | Tensor, held: int, vocab: int, logits: Tensor | None = None) -> None:
+    def __init__(
+        self, job: Job, caches: Extent | list[Tensor], held: int, vocab: int, logits: Tensor | None = None
+    ) -> None:
         """`vocab` counts the padding rows too. `logits` is to get a row for each position from `held`.
 
-        An extent may be moved between launches. A bare tensor must have space for the whole job.
+        An extent may be moved between launches. Bare tensors, one for each rank, must have space for the whole job.
         """
         self.job, self.tokens = job, list(job.prompt)
-        self.extent = Extent([cache], len(job.prompt) + job.max_tokens) if isinstance(cache, Tensor) else cache
+        self.extent = Extent(caches, len(job.prompt) + job.max_tokens) if isinstance(caches, list) else caches
         device = self.cache.device
         self.held = self.cached = held  # This many of the tokens are in the cache.
         self.error: MonokernelError | None = None
@@ -54,7 +56,8 @@ class Sequence:
         scored = job.logprobs is not None or job.prompt_logprobs is not None
         self._recent = torch.empty(_LOGPROB_POSITIONS, vocab, device=device) if scored else None
         self._first = self._written = held  # Where the latest launch began, and how far it has come.
-        self._buffers = SequenceBuffers(job, vocab, device)
+        self._buffers = [SequenceBuffers(job, vocab, cache.device) for cache in self.extent.caches]
+        self.logit_shares: list[Tensor] = []  # Where each rank puts the launch's logits, if any are wanted.
         self._constraint = Constraint(job.grammar, job.max_tokens) if job.grammar else None
         self._masked = False  # The next token is to be sampled under the grammar's mask.
         if self._constraint:
@@ -78,13 +81,15 @@ class Sequence:
         """Whether any recurrent state has passed just the tokens that are held."""
         return not self._overrun
 
-    def argument(self, records: int, max_positions: int, drafts: bool) -> arguments.Sequence:
-        """For the next launch. `records` is the address of MAX_POSITIONS zeroed words of host memory."""
+    def launch_arguments(self, records: int, max_positions: int, drafts: bool) -> list[arguments.Sequence]:
+        """Each rank's, for the next launch. `records` is the address of MAX_POSITIONS zeroed words of host memory."""
         job, sampling, self._first = self.job, self.job.sampling, self.held
         if self._constraint:
-            if self.strayed:
-                self._buffers.rewrite(self.tokens[len(job.prompt) :])
-            self._buffers.set_mask(self._constraint.mask() if self._masked else None)
+            mask = self._constraint.mask() if self._masked else None
+            for buffers in self._buffers:
+                if self.strayed:
+                    buffers.rewrite(self.tokens[len(job.prompt) :])
+                buffers.set_mask(mask)
             self.strayed = False
         steps = _SPECULATING_POSITIONS if job.speculate else MAX_POSITIONS
         logits = None if self._logits is None else self._logits[self.held - self.cached :]
@@ -97,9 +102,9 @@ class Sequence:
             logits = None if self._overrun else logits
         first = self._written = self.held + min(self._overrun, 0)
         tapped, self._tapping = min(self._tapped, MAX_STEP_TOKENS) * drafts, drafts
-        return arguments.Sequence(
+        leader = arguments.Sequence(
             cache=self.cache.data_ptr(),
-            **self._buffers.addresses(),
+            **self._buffers[0].addresses(),
             draft_cache=address(self.extent.attached) if drafts else None,
             taps=address(self.taps) if drafts else None,
             logits=address(logits),
@@ -121,6 +126,19 @@ class Sequence:
             eos=(*sorted(job.eos), *[-1] * arguments.MAX_EOS)[: arguments.MAX_EOS],
             long_rope=self.long_rope,
         )
+        self.logit_shares = [] if logits is None else [logits[: leader.end - first]]
+        return [leader, *(self._follower(leader, rank) for rank in range(1, len(self._buffers)))]
+
+    def _follower(self, leader: arguments.Sequence, rank: int) -> arguments.Sequence:
+        """Only the first rank drafts and reports."""
+        own, cache = arguments.Sequence.from_buffer_copy(leader), self.extent.caches[rank]
+        if self.logit_shares:
+            self.logit_shares.append(torch.empty_like(self.logit_shares[0], device=cache.device))
+            own.logits = address(self.logit_shares[rank])
+        for name, value in self._buffers[rank].addresses().items():
+            setattr(own, name, value)
+        own.cache, own.stats, own.draft_cache, own.taps, own.records = cache.data_ptr(), None, None, None, None
+        return own
 
     def _guard_states(self, states: list[Tensor]) -> int:
         """The most positions for the next launch.

@@ -83,10 +83,10 @@ class PrefillTurns:
             due = min((each.served_at for each in others), default=math.inf) + SLICE_SECONDS
             deadline = _Deadline(max(due, began + _LEAST_SECONDS), cancelled) if others else cancelled
             # The conversation may have moved since the last slice.
-            snapshots = {stop: self._cache.snapshot_space(own, stop)[0] for stop in stops}
+            snapshots = {stop: self._cache.snapshot_space(own, stop) for stop in stops}
             drafter, attached = self._drafter, own.attached
             read_taps = partial(drafter.prefill, text, attached) if drafter and attached is not None else None
-            done = self._prefill.run(ids, own.caches[0], start, deadline, read_taps, snapshots, long_rope, resume)
+            done = self._prefill.run(ids, own.caches, start, deadline, read_taps, snapshots, long_rope, resume)
             if not (done and last):
                 self._rest_until = (now := time.perf_counter()) + _DECODE_SHARE * (now - began)
             if done:

@@ -270,6 +270,10 @@ def test_requests_that_come_grow_and_end_at_random_never_touch_each_other(case, 
                     running.remove(each)
                     reused += each.end(fail=dice.random() < 0.1)
             extents = cache.pool.arena.extents
-            assert cache.pool.arena.free == cache.pool.arena.total - sum(map(cache.pool.arena.held_by, extents)) >= 0
+            assert (
+                cache.pool.arena.free
+                == cache.pool.arena.total - sum(cache.pool.arena.size(each.capacity) for each in extents)
+                >= 0
+            )
     assert parked
     assert reused > 100

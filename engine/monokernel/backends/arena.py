@@ -37,6 +37,7 @@ class Extent:
     filled: int = 0  # Only the positions before this survive a move.
     reached: int = 0  # The most positions ever written, by which a windowed layer has forgotten the earliest.
     offset: int | None = None  # None while it is not in the arena.
+    held: int = 0  # Bytes of the arena.
 
 
 class _Layout(NamedTuple):
@@ -78,9 +79,6 @@ class Arena:
     def size(self, capacity: int) -> int:
         return self._layout(capacity).size
 
-    def held_by(self, extent: Extent) -> int:
-        return 0 if extent.offset is None else self.size(extent.capacity)
-
     def place(self, extent: Extent, capacity: int, trims: Mapping[Extent, int]) -> None:
         """Gives this capacity to an extent that is new, parked or in the arena, and those in `trims` to others.
 
@@ -102,23 +100,23 @@ class Arena:
             others.insert(index, extent)
             moves = self._pushed(others, {**trims, extent: capacity}, start)
         self._move(moves)
-        self.extents, self.free = others, self.total - sum(map(self.held_by, others))
+        self.extents, self.free = others, self.total - sum(each.held for each in others)
 
     def remove(self, extent: Extent) -> None:
         if extent.offset is not None:
             self.extents.remove(extent)
-            self.free += self.held_by(extent)
+            self.free += extent.held
         vars(extent).update(vars(Extent()))
 
     def park(self, extent: Extent) -> None:
         """Moves it to the host's memory, until it is placed again."""
-        spaces = [_untouched(self.held_by(extent), torch.device("cpu")) for _ in self.buffers]
+        spaces = [_untouched(extent.held, torch.device("cpu")) for _ in self.buffers]
         parked = self._views(spaces, 0, extent.capacity)
         for rank, bounce in enumerate(self._bounces):
             for piece in self._pieces(extent, parked, rank):
                 _bounce(piece, bounce)
         self.extents.remove(extent)
-        self.free += self.held_by(extent)
+        self.free += extent.held
         _assign(extent, parked, None)
 
     def _gaps(self, extents: Sequence[Extent]) -> Iterator[tuple[int, int]]:
@@ -127,7 +125,7 @@ class Arena:
         for each in extents:
             assert each.offset is not None
             yield start, each.offset
-            start = each.offset + self.size(each.capacity)
+            start = each.offset + each.held
         yield start, self.total
 
     def _pushed(self, order: list[Extent], resized: Mapping[Extent, int], start: int) -> dict[Extent, tuple[int, int]]:
@@ -151,7 +149,7 @@ class Arena:
         """
         targets = {extent: self._views(self.buffers, *place) for extent, place in moves.items()}
         staying = [extent for extent in moves if extent.offset is not None]
-        for rank, bounce in enumerate(self._bounces):
+        for rank, bounce in enumerate(self._bounces if staying else ()):
             pieces = [piece for extent in staying for piece in self._pieces(extent, targets[extent], rank)]
             for piece in pieces:
                 if piece.shift < 0:
@@ -199,7 +197,7 @@ class Arena:
     def _views(self, buffers: Sequence[Tensor], offset: int, capacity: int) -> Extent:
         layout, spec = self._layout(capacity), self._spec
         caches = [each[offset : offset + layout.cache_bytes].view(self.dtype).view(layout.shape) for each in buffers]
-        views = Extent(caches, capacity)
+        views = Extent(caches, capacity, held=layout.size)
         if spec.state_values:
             views.states = [recurrent_state(spec, cache) for cache in caches]
             saved = (each[offset + layout.saved_at :][: 4 * MOST_SNAPSHOTS * spec.state_values] for each in buffers)
@@ -227,6 +225,7 @@ class Arena:
 def _assign(extent: Extent, views: Extent, offset: int | None) -> None:
     extent.caches, extent.states, extent.saved_states = views.caches, views.states, views.saved_states
     extent.attached, extent.capacity, extent.offset = views.attached, views.capacity, offset
+    extent.held = 0 if offset is None else views.held
 
 
 def _bounce(piece: _Piece, bounce: Tensor) -> None:

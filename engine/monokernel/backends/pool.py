@@ -79,9 +79,9 @@ class Pool(Generic[T]):
         idle = [each for each in self.idle if each is not tenant]
         running = [each for each in self.running if each is not tenant]
         extra = len(idle) + len(running) + 1 - MOST_CONVERSATIONS
-        lacking = self._size(positions) - self.arena.free - self.arena.held_by(tenant)
+        lacking = self._size(positions) - self.arena.free - tenant.held
         if lacking > 0:
-            lacking -= sum(self.arena.held_by(each) - self._least_size(each) for each in idle + running)
+            lacking -= sum(each.held - self._least_size(each) for each in idle + running)
         for index, each in enumerate(idle):
             if index >= extra and lacking <= 0:
                 return
@@ -97,11 +97,11 @@ class Pool(Generic[T]):
             self.evict(each)
         arena, least = self.arena, self._capacity(positions)
         trims: dict[Extent, int] = {}
-        room = arena.free + arena.held_by(tenant)
+        room = arena.free + tenant.held
         for each in (*self.idle, *self.running):
             if room >= arena.size(least):
                 break
-            if each is not tenant and (spare := arena.held_by(each) - self._least_size(each)):
+            if each is not tenant and (spare := each.held - self._least_size(each)):
                 trims[each], room = self._least_capacity(each), room + spare
         capacity = self._capacity(wanted or positions + max(_LEAST_HEADROOM * GRAIN, positions // _HEADROOM_SHARE))
         if arena.size(capacity) > room:

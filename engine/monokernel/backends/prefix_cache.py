@@ -156,9 +156,9 @@ class PrefixCache:
         """The best, and of equals the first. Its `shared` is the longest of all, usable or not."""
         best = _Match(0, 0, False, None)
         for other, shared in lengths.items():
-            if shared and shared >= best.usable:
-                continues = shared >= other.prompt_length and not (other.running or other.common)
-                match = _Match(self._usable(other, min(shared, len(prompt) - 1)), shared, continues, other)
+            continues = shared >= other.prompt_length and not (other.running or other.common)
+            if shared and (most := min(shared, len(prompt) - 1), shared, continues) > best[:3]:
+                match = _Match(self._usable(other, most), shared, continues, other)
                 best = match if match[:3] > best[:3] else best
         return best._replace(shared=max(lengths.values(), default=0))
 

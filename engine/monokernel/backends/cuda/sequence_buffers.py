@@ -1,6 +1,7 @@
 """What one job keeps in device memory, beside its KV cache."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,8 @@ from ..base import Job
 from ..ngram.proposer import LONGEST_MATCH, PRIOR_RATES, led
 from .arguments import IN_PROMPT, AcceptanceStats
 
+_PRIOR_STATS = bytes(AcceptanceStats(0, 0, 0, 0, (-1,) * 3, (-1,) * 8, PRIOR_RATES))
+
 
 class SequenceBuffers:
     def __init__(self, job: Job, vocab: int, device: torch.device) -> None:
@@ -20,10 +23,11 @@ class SequenceBuffers:
         self._seen, self._bias = self._count(()), self._spread_bias()
         self._mask: Tensor | None = None
 
-        stats = AcceptanceStats(len(job.prompt), -len(job.prompt), 0, 0, (-1,) * 3, (-1,) * 8, PRIOR_RATES)
-        parts = [led(job.prompt), led(job.prediction, job.prompt), np.frombuffer(bytes(stats), np.int32).tolist()]
+        stats = AcceptanceStats.from_buffer_copy(_PRIOR_STATS)
+        stats.proposed_at, stats.shift = len(job.prompt), -len(job.prompt)
+        parts: list[Any] = [led(job.prompt), led(job.prediction, job.prompt), np.frombuffer(bytes(stats), np.int32)]
         sizes = [len(parts[0]) + job.max_tokens, len(parts[1]), len(parts[2])]
-        starts = np.cumsum([0, *((size + 3) // 4 * 4 for size in sizes)]).tolist()  # A scan reads four words at a time.
+        starts = [0, *accumulate((size + 3) // 4 * 4 for size in sizes)]  # A scan reads four words at a time.
         words = np.zeros(starts[-1], np.int32)
         for start, part in zip(starts, parts, strict=False):
             words[start : start + len(part)] = part

@@ -114,6 +114,7 @@
 using Half = Bf16;
 #include "formats/int4.cuh"
 #include "pipeline/matrix.cuh"
+constexpr bool kMixedFormats = false;
 using Norm = u16;
 struct Drafter;
 struct Mixer0 {

@@ -40,7 +40,7 @@ struct PackedTile {
     const u32 bytes = M::Format::k_tile_bytes(height), ahead = k_tile * bytes + kAheadBytes + lane * 128;
     if (lane * 128 < bytes && ahead < M::kKTiles * bytes) ptx::prefetch_line(start + ahead);
     typename M::Format packed = {};
-    packed.template load<M::kHalves>(GlobalMemory{start}, k_tile * bytes, height, lane);
+    packed.template load<M::kHalves>(GlobalMemory{start}, k_tile * bytes, height, lane, k_tile);
     return packed;
   }
 };
@@ -86,7 +86,7 @@ DEVICE void multiply_picks(const MoePrefill& job, int expert, const PackedTile<M
   u32 offsets[Octets];
   UNROLL for (int octet = 0; octet < Octets; octet++) {
     const u32 pick = job.picks[lesser(first + octet * kOctet + lane / 4, end - 1)];
-    offsets[octet] = pick / PicksPerInput * M::kColumns + lane % 4 * 8;
+    offsets[octet] = pick / PicksPerInput * M::kColumns + first_column<typename M::Format>(lane);
   }
   Floats<4> sums[kMoeTiles][Octets] = {};
   ROLLED for (int k_tile = 0; k_tile < M::kKTiles; k_tile++) {
@@ -95,7 +95,9 @@ DEVICE void multiply_picks(const MoePrefill& job, int expert, const PackedTile<M
     UNROLL for (int part = 0; part < M::kParts; part++) {
       const u16* column = job.inputs + k_tile * M::kTileK + part * kPartColumns;
       Words<4> x[Octets];
-      UNROLL for (int octet = 0; octet < Octets; octet++) x[octet] = view<Words<4>>(column + offsets[octet]);
+      UNROLL for (int octet = 0; octet < Octets; octet++) {
+        x[octet] = load_columns<typename M::Format>(column + offsets[octet]);
+      }
       UNROLL for (int i = 0; i < kMoeTiles; i++) multiply_part(sums[i], packed[i], part, x);
     }
   }
@@ -110,7 +112,7 @@ DEVICE void multiply_expert(const MoePrefill& job, u64 within_expert) {
   const int expert = ptx::block() / kMoeShares / kMoeGroups, end = job.starts[expert + 1];
   const int first_tile = (group * kMoeThreads / 32 + ptx::uniform_warp()) * kMoeTiles;
   if (first_tile >= PackedTile<M>::kCount) return;
-  const char* matrix = job.streams + expert_start(*job.layer, expert) + within_expert;
+  const char* matrix = job.streams + Layout{job.streams}.expert(*job.layer, expert) + within_expert;
   PackedTile<M> tiles[kMoeTiles];
   UNROLL for (int i = 0; i < kMoeTiles; i++) tiles[i] = PackedTile<M>::at(matrix, first_tile + i);
   ROLLED for (int first = job.starts[expert] + share * kMaxPicks; first < end; first += kMoeShares * kMaxPicks) {
@@ -118,7 +120,17 @@ DEVICE void multiply_expert(const MoePrefill& job, u64 within_expert) {
   }
 }
 
+template <class M, int PicksPerInput>
+DEVICE void multiply_in_format(const MoePrefill& job, [[maybe_unused]] int layer, u64 within_expert) {
+  if constexpr (M::kMixed) {
+    M::visit_format(layer, 0, [&](auto own) { multiply_expert<decltype(own), PicksPerInput>(job, within_expert); });
+  } else {
+    multiply_expert<M, PicksPerInput>(job, within_expert);
+  }
+}
+
 KERNEL(kMoeThreads) moe_prefill(BY_VALUE MoePrefill job) {
-  if (job.down) return multiply_expert<Experts::Down, 1>(job, down_within_expert<Experts>(0));
-  multiply_expert<Experts::GateUp, Experts::kActive>(job, 0);
+  const int layer = kMixedFormats ? *job.layer : 0;
+  if (job.down) return multiply_in_format<Experts::Down, 1>(job, layer, down_within_expert<Experts>(0, layer));
+  multiply_in_format<Experts::GateUp, Experts::kActive>(job, layer, 0);
 }

@@ -7,8 +7,8 @@
 // A matrix's rows in plain order, on their way into the streams.
 struct PlainRows {
   char* values;          // 16-bit weights, or one code a byte.
-  u16* scales;           // One for each K-tile, or in MXFP4 for each part.
-  unsigned char* zeros;  // One for each K-tile.
+  u16* scales;           // These two are as monokernel/weights/formats/matrix.py describes them:
+  unsigned char* bytes;  // zero points, or multiples of the scales.
 };
 
 // What a format loads from, when that is not the ring.
@@ -19,6 +19,7 @@ struct GlobalMemory {
   DEVICE Words<N> read(u32 offset) const {
     return view<Words<N>>(base + offset);
   }
+  DEVICE u32 read_half(u32 offset) const { return view<u16>(base + offset); }
 };
 
 // An operand takes a row's pairs of columns in the order 0, 2, 1, 3. This is its own inverse.
@@ -28,7 +29,9 @@ DEVICE Words<4> operand_order(const Words<4>& w) { return {w.at[0], w.at[2], w.a
 struct Dense {
   static constexpr int kParts = 1;
   static constexpr int kPieceBytes = 64;  // One row of one K-tile.
-  static constexpr bool kScaled = false;  // See grouped.cuh.
+  static constexpr bool kScaled = false;  // See grouped.cuh,
+  static constexpr int kSideGroup = 0;    // and blocks.cuh.
+  static constexpr int kScaleWords = 0;   // That a lane holds.
   static constexpr int kUnitExponent = 0;
   Words<4> halves[2];
 
@@ -36,9 +39,10 @@ struct Dense {
   static DEVICE constexpr u32 k_tile_bytes(int rows) { return rows * kPieceBytes; }
   static DEVICE int row(int lane, int half) { return lane / 4 + 8 * half; }
 
-  // Rows past a short tile's end read as other data; their sums are dropped.
+  // `k_tile` is an offset, and `index` counts the K-tiles before it. Rows past a short tile's end read as other data;
+  // their sums are dropped.
   template <int Halves, class Memory>
-  DEVICE void load(const Memory& memory, u32 k_tile, int, int lane) {
+  DEVICE void load(const Memory& memory, u32 k_tile, int, int lane, [[maybe_unused]] u32 index) {
     UNROLL for (int half = 0; half < Halves; half++) {
       halves[half] = memory.template read<4>(k_tile + half * 512 + lane * 16);
     }
@@ -52,3 +56,51 @@ struct Dense {
         operand_order(view<Words<4>>(from.values + piece * 64 + lane % 4 * 16));
   }
 };
+
+// Two such K-tiles as one, for a matrix that is quantised elsewhere: see pipeline/mixed.cuh.
+struct WideDense {
+  static constexpr int kParts = 2, kSideGroup = 0, kScaleWords = 0, kUnitExponent = 0;
+  static constexpr bool kScaled = false;
+  Dense parts[2];
+
+  static DEVICE constexpr int halves_for(int) { return 2; }
+  static DEVICE constexpr u32 k_tile_bytes(int rows) { return 2 * Dense::k_tile_bytes(rows); }
+  static DEVICE int row(int lane, int half) { return Dense::row(lane, half); }
+
+  template <int, class Memory>
+  DEVICE void load(const Memory& memory, u32 k_tile, int rows, int lane, u32) {
+    UNROLL for (int i = 0; i < 2; i++) parts[i].load<2>(memory, k_tile + i * Dense::k_tile_bytes(rows), rows, lane, 0);
+  }
+  DEVICE Words<4> operand(int half, int part) const { return parts[part].halves[half]; }
+  DEVICE Words<4> weights(int half, int part) const { return parts[part].halves[half]; }
+
+  static DEVICE void store(char* k_tile, int rows, int lane, int half, const PlainRows& from, u64 piece) {
+    UNROLL for (int i = 0; i < 2; i++) {
+      Dense::store(k_tile + i * Dense::k_tile_bytes(rows), rows, lane, half, from, 2 * piece + i);
+    }
+  }
+};
+
+// A lane's eight 16-bit values of a part, from its first_column. Groups of 16 give it four in each.
+template <class Format>
+DEVICE Words<4> load_columns(const u16* part) {
+  if constexpr (Format::kSideGroup == 16) {
+    const Words<2> low = view<Words<2>>(part), high = view<Words<2>>(part + 16);
+    return {low.at[0], low.at[1], high.at[0], high.at[1]};
+  } else {
+    return view<Words<4>>(part);
+  }
+}
+template <class Format>
+DEVICE void store_columns(u16* part, const Words<4>& values) {
+  if constexpr (Format::kSideGroup == 16) {
+    view<Words<2>>(part) = {values.at[0], values.at[1]};
+    view<Words<2>>(part + 16) = {values.at[2], values.at[3]};
+  } else {
+    view<Words<4>>(part) = values;
+  }
+}
+template <class Format>
+DEVICE int first_column(int lane) {
+  return lane % 4 * (Format::kSideGroup == 16 ? 4 : 8);
+}

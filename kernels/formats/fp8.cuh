@@ -11,7 +11,7 @@ struct Fp8 : Grouped<64, 2> {
   u32 scales;
 
   template <int, class Memory>
-  DEVICE void load(const Memory& memory, u32 k_tile, int rows, int lane) {
+  DEVICE void load(const Memory& memory, u32 k_tile, int rows, int lane, u32) {
     UNROLL for (int half = 0; half < 2; half++) {
       codes[half] = memory.template read<4>(k_tile + codes_at(rows, lane, half));
     }

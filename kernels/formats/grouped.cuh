@@ -12,6 +12,8 @@ struct Grouped {
   static constexpr int kParts = 2;
   static constexpr int kPieceBytes = CodeBytes + ScaleBytes;
   static constexpr bool kScaled = true;
+  static constexpr int kSideGroup = 0;
+  static constexpr int kScaleWords = 2;
   static constexpr int kPartsPerScale = 2;
   static constexpr bool kHasZeros = false;
   static constexpr float kLowerWorth = 1;  // Of an operand's odd words, which make the result's lower half.

@@ -12,7 +12,7 @@ struct Int4 : Grouped<32, 4> {
   Words<2> scales;  // [half]: the scale, and above it minus the zero point.
 
   template <int, class Memory>
-  DEVICE void load(const Memory& memory, u32 k_tile, int rows, int lane) {
+  DEVICE void load(const Memory& memory, u32 k_tile, int rows, int lane, u32) {
     codes = memory.template read<4>(k_tile + lane * 16);
     scales = memory.template read<2>(k_tile + scales_at(rows, lane));
   }
@@ -43,7 +43,7 @@ struct Int4 : Grouped<32, 4> {
       }
       view<u32>(k_tile + lane * 16 + half * 8 + part * 4) = word;
     }
-    const u32 both = Half::pack(0, -from.zeros[piece]) | from.scales[piece];
+    const u32 both = Half::pack(0, -from.bytes[piece]) | from.scales[piece];
     if (lane % 4 == 0) view<u32>(k_tile + scales_at(rows, lane) + 4 * half) = both;
   }
 };

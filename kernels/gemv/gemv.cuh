@@ -21,8 +21,7 @@ struct Resident {
     UNROLL for (int tile = 0; tile < kTiles; tile++) {
       const int height = greater(0, lesser(kTileRows, rows - tile * kTileRows));
       UNROLL for (int i = 0; i < Mine::kCount; i++) {
-        const u32 offset = M::bytes_of(tile * kTileRows) + Mine::k_tile(state, i) * M::Format::k_tile_bytes(height);
-        operands[tile][i].load(state, offset, height);
+        operands[tile][i].load(state, M::bytes_of(tile * kTileRows), Mine::k_tile(state, i), height);
       }
     }
     state.ring.release(M::bytes_of(rows), state.lane);
@@ -76,7 +75,7 @@ struct Streamed {
     const u32 k_tile_bytes = M::Format::k_tile_bytes(height);
     Operands<M> operands[Mine::kCount];
     UNROLL for (int i = 0; i < Mine::kCount; i++) {
-      operands[i].load(state, Mine::k_tile(state, i) * k_tile_bytes, height);
+      operands[i].load(state, 0, Mine::k_tile(state, i), height);
     }
     Mine mine;
     mine.load_inputs(state, first, 0);
@@ -115,9 +114,9 @@ struct Streamed {
     if constexpr (kRest > 0) round<kRest>(state, within_window(M::kKTiles - kRest), height, left, sums);
   }
 
+  // For the block's rows from `start`, which are the next in the ring.
   template <class LoadInput, class Epilogue>
-  static DEVICE void gemv(State& state, LoadInput load_input, Epilogue epilogue, int origin) {
-    const int rows = M::rows(ptx::block());
+  static DEVICE void gemv(State& state, LoadInput load_input, Epilogue epilogue, int origin, int start, int rows) {
     u32 left = M::bytes_of(rows);
     const Factors factors = kWindowed<M, Tokens> ? Unscaled{}.settle() : load_input(0).settle();
     ptx::sync_warp();
@@ -131,7 +130,7 @@ struct Streamed {
           store_partials<Tokens>(state, sums[pass], top, pass, factors);
         }
       }
-      finish_batch<M, Tokens>(state, first, batch, epilogue);
+      finish_batch<M, Tokens>(state, start + first, batch, epilogue);
     }
   }
 };
@@ -141,9 +140,22 @@ struct Streamed {
 template <class M, int Tokens, class LoadInput, class Epilogue>
 DEVICE void gemv(State& state, LoadInput load_input, Epilogue epilogue, int origin = 0) {
   state.lane = lane();
-  if constexpr (Resident<M, Tokens>::kFits) {
-    Resident<M, Tokens>::gemv(state, load_input, epilogue, origin);
-  } else {
-    Streamed<M, Tokens>::gemv(state, load_input, epilogue, origin);
+  if constexpr (!M::kMixed) {
+    if constexpr (Resident<M, Tokens>::kFits) {
+      Resident<M, Tokens>::gemv(state, load_input, epilogue, origin);
+    } else {
+      Streamed<M, Tokens>::gemv(state, load_input, epilogue, origin, 0, M::rows(ptx::block()));
+    }
+  } else if constexpr (M::kMostBands == 1 && M::template kInAny<Resident, Tokens>) {
+    M::visit_format(state.layer, 0, [&](auto own) { gemv<decltype(own), Tokens>(state, load_input, epilogue, origin); });
+  } else {  // Its bands, and the code for its formats, share one loading of a whole input.
+    const Reused whole = {kWindowed<M, Tokens> ? Unscaled{}.settle() : load_input(0).settle()};
+    const auto reload = [&](int k_tile) {
+      if constexpr (kWindowed<M, Tokens>) load_input(k_tile);
+      return whole;
+    };
+    M::visit_bands(state.layer, ptx::block(), [&](auto own, const Band& band) {
+      Streamed<decltype(own), Tokens>::gemv(state, reload, epilogue, origin, band.first, band.rows);
+    });
   }
 }

@@ -24,12 +24,14 @@ struct alignas(8 * Quads) PartInputs {
 
 template <class M>
 struct Operands {
-  static constexpr int kRegisters = 4 * M::kParts * M::kHalves + 2 * M::Format::kScaled;
+  static constexpr int kRegisters = 4 * M::kParts * M::kHalves + M::Format::kScaleWords;
   typename M::Format packed;
   Words<4> at[M::kParts][M::kHalves];
 
-  DEVICE void load(const State& state, u32 offset, int height) {
-    packed.template load<M::kHalves>(state.ring, offset, height, state.lane);
+  // The K-tiles begin at `start`.
+  DEVICE void load(const State& state, u32 start, int k_tile, int height) {
+    const u32 offset = start + k_tile * M::Format::k_tile_bytes(height);
+    packed.template load<M::kHalves>(state.ring, offset, height, state.lane, k_tile);
   }
   DEVICE void expand() {
     UNROLL for (int part = 0; part < M::kParts; part++) {
@@ -71,12 +73,30 @@ struct Share {
   DEVICE void load_inputs(const State& state, int first, int pass) {
     constexpr bool kBoth = Quads == 2;
     const int odd = state.lane / 4 % 2;  // Column 2n + 1 has node n's other inputs, or else node n + 4's.
-    const u16* mine = input_of<Tokens>(4 * (kBoth ? odd : pass) + state.lane / 8) + (first + state.warp) * M::kTileK +
-                      state.lane % 4 * 8 + (kBoth ? 0 : odd * 4);
+    const u16* k_tile = input_of<Tokens>(4 * (kBoth ? odd : pass) + state.lane / 8) + (first + state.warp) * M::kTileK;
+    if constexpr (M::Format::kSideGroup > 0) {
+      load_by_side(state, k_tile + M::Format::column(state.lane, 0, kBoth ? 0 : odd));
+    } else {
+      const u16* mine = k_tile + state.lane % 4 * 8 + (kBoth ? 0 : odd * 4);
+      UNROLL for (int i = 0; i < kCount; i++) {
+        UNROLL for (int part = 0; part < M::kParts; part++) {
+          const u16* from = mine + i * kWarps * M::kTileK + part * kPartColumns;
+          inputs[i][part] = has(state, i) ? view<Inputs>(from) : Inputs{};
+        }
+      }
+    }
+  }
+
+ private:
+  // In groups of 32, a side's columns of both parts are neighbours.
+  DEVICE void load_by_side(const State& state, const u16* mine) {
+    constexpr int kTogether = M::Format::kPartsPerScale;
+    using Run = Words<2 * kTogether>;
     UNROLL for (int i = 0; i < kCount; i++) {
-      UNROLL for (int part = 0; part < M::kParts; part++) {
-        const u16* from = mine + i * kWarps * M::kTileK + part * kPartColumns;
-        inputs[i][part] = has(state, i) ? view<Inputs>(from) : Inputs{};
+      UNROLL for (int load = 0; load < Quads * M::kParts / kTogether; load++) {
+        const int side = load % Quads, part = load / Quads;
+        const Run run = has(state, i) ? view<Run>(mine + i * kWarps * M::kTileK + M::Format::column(0, part, side)) : Run{};
+        UNROLL for (int j = 0; j < 2 * kTogether; j++) inputs[i][part + j / 2].at[side].at[j % 2] = run.at[j];
       }
     }
   }
@@ -97,7 +117,7 @@ DEVICE float result_of(const Floats<4> (&of_turn)[Turns], int half, int quad, in
 }
 
 // A lane's rows, for one pass's nodes, over the K-tiles so far.
-template <class M, int Quads, bool Scaled = M::Format::kScaled>
+template <class M, int Quads, bool Scaled = M::Format::kScaled, bool BySide = (M::Format::kSideGroup > 0)>
 struct Accumulators {
   Floats<4> sums[2][M::kHalves] = {};  // Two chains, to overlap the instruction's latency.
   static_assert(kDepth % 2 == 0, "a K-tile's chain must not depend on the rounds");
@@ -120,7 +140,7 @@ struct Accumulators {
 
 // See formats/grouped.cuh. A zero point is taken off once, times the sum of the inputs.
 template <class M, int MostQuads>
-struct Accumulators<M, MostQuads, true> {
+struct Accumulators<M, MostQuads, true, false> {
   using Format = typename M::Format;
   float sums[MostQuads][2] = {};
 
@@ -152,6 +172,67 @@ struct Accumulators<M, MostQuads, true> {
     }
   }
   DEVICE float total(int half, int quad) const { return sums[quad][half]; }
+};
+
+// See formats/blocks.cuh. One more MMA adds up each group's inputs. Where all groups have one zero point, it takes that
+// off too, and the others carry on from its result.
+template <class M, int MostQuads>
+struct Accumulators<M, MostQuads, true, true> {
+  using Format = typename M::Format;
+  using Scales = typename Format::Scales;
+  float sums[MostQuads][2] = {};
+
+  template <int Quads>
+  DEVICE void add(int, const Operands<M>& operands, const PartInputs<Quads> (&inputs)[M::kParts]) {
+    const Scales& scales = operands.packed.scales;
+    float scaled[Quads][2], offsets[Quads][2];  // Before the block's scale and offset.
+    UNROLL for (int first = 0; first < M::kParts; first += Format::kPartsPerScale) {
+      Floats<4> dots[2] = {}, bare[Quads] = {};
+      if constexpr (Scales::kHasOffsets || Scales::kZero > 0) {
+        UNROLL for (int i = 0; i < Quads * Format::kPartsPerScale; i++) {
+          const u32 upper = constant(i % Quads), lower = constant(Quads == 1 ? 1 : i % Quads);
+          Half::mma(bare[i % Quads], {upper, lower, upper, lower}, inputs[first + i / Quads].at[i % Quads]);
+        }
+      }
+      UNROLL for (int turn = 0; turn < 2; turn++) {
+        if (Scales::kZero > 0) dots[turn] = bare[turn % Quads];
+      }
+      UNROLL for (int i = 0; i < 2 * Format::kPartsPerScale; i++) {
+        const int part = first + i / 2, turn = i % 2;
+        Half::mma(dots[turn], operands.template of_turn<Quads>(part, turn), inputs[part].at[turn % Quads]);
+      }
+      UNROLL for (int i = 0; i < 4 * Quads; i++) {
+        const int quad = i / 4, half = i / 2 % 2, side = i % 2, group = Format::group(first, side);
+        const float scale = scales.scale(half, group, side ? 1.0f / (1 << Format::Codes::kOddShift) : 1);
+        add_to(sums[quad][half], scaled[quad][half], group, scale, result_of<Quads>(dots, half, quad, side));
+        if constexpr (Scales::kHasOffsets) {
+          const float of_inputs = result_of<Quads>(bare, 0, quad, side);
+          add_to(sums[quad][half], offsets[quad][half], group, scales.offset(half, group), of_inputs);
+        }
+      }
+    }
+    if constexpr (Scales::kTwoLevels) {
+      UNROLL for (int i = 0; i < 2 * Quads; i++) {
+        float& sum = sums[i / 2][i % 2];
+        sum = fmaf(scales.block_scale(i % 2), scaled[i / 2][i % 2], sum);
+        if (Scales::kHasOffsets) sum = fmaf(scales.block_offset(i % 2), offsets[i / 2][i % 2], sum);
+      }
+    }
+  }
+  DEVICE float total(int half, int quad) const { return sums[quad][half]; }
+
+ private:
+  // A pair of ones, or of minus the zero point, as a side's operand has its codes.
+  static DEVICE constexpr u32 constant(int side) {
+    return (Scales::kZero > 0 ? 0x8000 | Scales::kZero << side * Format::Codes::kOddShift : 1) * 0x10001u;
+  }
+  static DEVICE void add_to(float& sum, float& of_block, int group, float a, float b) {
+    if constexpr (Scales::kTwoLevels) {
+      of_block = group ? fmaf(a, b, of_block) : a * b;
+    } else {
+      sum = fmaf(a, b, sum);
+    }
+  }
 };
 
 // Leaves a tile's sums for finish_batch. Its first row is `top` within the batch.

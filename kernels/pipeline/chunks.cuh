@@ -55,8 +55,35 @@ struct WholeStream : Segment {
   static constexpr bool kLayered = false;
 
   DEVICE explicit WholeStream(const Launch& launch)
-      : Segment(launch.streams + stream_start(ptx::block()), stream_bytes(ptx::block())) {}
+      : Segment(launch.streams + Layout{launch.streams}.start(ptx::block()), Layout{launch.streams}.bytes(ptx::block())) {}
   DEVICE u32 after(u32 chunk) const { return chunk + 1 < count ? chunk + 1 : 0; }
+};
+
+// A block's layers, and its rows of the LM head after them.
+template <class K, bool Listed = kMixedFormats>
+struct LayerSegments;
+template <class... L>
+struct LayerSegments<Types<L...>, false> {
+  const char* start;
+  u32 head = Head::bytes(ptx::block());
+  u32 layer_bytes[Kinds::kCount];
+
+  DEVICE explicit LayerSegments(const char* streams)
+      : start(streams + stream_start(Types<L...>{}, ptx::block())), layer_bytes{L::Stream::bytes(ptx::block())...} {}
+  DEVICE Segment at(u32 layer) const {
+    return {start + ((static_cast<u64>(static_cast<u32>(layers_before<L>(layer))) * layer_bytes[L::kIndex]) + ...),
+            layer < kLayers ? ((is_of_kind<L>(layer) ? layer_bytes[L::kIndex] : 0) + ...) : head};
+  }
+};
+template <class K>
+struct LayerSegments<K, true> {
+  const Layout layout;
+
+  DEVICE explicit LayerSegments(const char* streams) : layout{streams} {}
+  DEVICE Segment at(u32 layer) const {
+    const u64 start = layout.layer(ptx::block(), layer);
+    return {layout.streams + start, static_cast<u32>(layout.layer(ptx::block(), layer + 1) - start)};
+  }
 };
 
 // Experts come between the layers, so each layer is a segment, and the LM head one more. A chunk's number has its
@@ -64,27 +91,15 @@ struct WholeStream : Segment {
 struct LayeredStream {
   static constexpr bool kLayered = true;
   static constexpr u32 kSegment = 1 << 16;
-  const char* start;
-  u32 head = Head::bytes(ptx::block());
-  u32 layer_bytes[Kinds::kCount];
+  const LayerSegments<Kinds> layers;
 
-  DEVICE explicit LayeredStream(const Launch& launch) : LayeredStream(launch, Kinds{}) {}
+  DEVICE explicit LayeredStream(const Launch& launch) : layers(launch.streams) {}
   static DEVICE u32 layer_of(u32 chunk) { return chunk / kSegment; }
-  DEVICE Segment segment_of(u32 chunk) const { return segment(Kinds{}, layer_of(chunk)); }
+  DEVICE Segment segment_of(u32 chunk) const { return layers.at(layer_of(chunk)); }
   DEVICE Chunk at(u32 chunk) const { return segment_of(chunk).at(chunk % kSegment); }
   DEVICE bool ends_segment(u32 chunk) const { return chunk % kSegment + 1 == segment_of(chunk).count; }
   DEVICE u32 after(u32 chunk) const {
     return !ends_segment(chunk) ? chunk + 1 : layer_of(chunk) < kLayers ? (layer_of(chunk) + 1) * kSegment : 0;
-  }
-
- private:
-  template <class... L>
-  DEVICE LayeredStream(const Launch& launch, Types<L...>)
-      : start(launch.streams + stream_start(ptx::block())), layer_bytes{L::Stream::bytes(ptx::block())...} {}
-  template <class... L>
-  DEVICE Segment segment(Types<L...>, u32 layer) const {
-    return {start + ((static_cast<u64>(static_cast<u32>(layers_before<L>(layer))) * layer_bytes[L::kIndex]) + ...),
-            layer < kLayers ? ((is_of_kind<L>(layer) ? layer_bytes[L::kIndex] : 0) + ...) : head};
   }
 };
 static_assert(!kRouted || Head::bytes_of(Head::kMaxRows) / kSlotBytes < LayeredStream::kSegment,

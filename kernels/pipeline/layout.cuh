@@ -44,8 +44,6 @@ template <class... L>
 DEVICE u64 layer_offset(Types<L...>, int block, int layer) {
   return ((static_cast<u64>(layers_before<L>(layer)) * L::Stream::bytes(block)) + ...);
 }
-DEVICE u64 stream_bytes(int block) { return layer_offset(Kinds{}, block, kLayers) + Head::bytes(block); }
-
 DEVICE u64 aligned_start(u64 bytes_before, int block) {
   return (bytes_before / kStreamAlignment + block) * kStreamAlignment;
 }
@@ -53,19 +51,40 @@ template <class... L>
 DEVICE u64 stream_start(Types<L...>, int block) {
   return aligned_start(((L::kCount * L::Stream::bytes_before(block)) + ... + Head::bytes_before(block)), block);
 }
-DEVICE u64 stream_start(int block) { return stream_start(Kinds{}, block); }
 
 template <class F>
-DEVICE u64 expert_bytes() {
-  return Matrices<typename F::GateUp, typename F::Down>::bytes_before(kBlocks);
-}
-DEVICE u64 expert_start(int layer, int expert) {
-  return stream_start(kBlocks) + (layers_before<Experts>(layer) * Experts::kExperts + expert) * expert_bytes<Experts>();
+DEVICE u64 expert_bytes(int layer = 0) {
+  return F::GateUp::bytes_before(kBlocks, layer) + F::Down::bytes_before(kBlocks, layer);
 }
 template <class F>
-DEVICE u64 down_within_expert(int block) {
-  return F::GateUp::bytes_before(kBlocks) + F::Down::bytes_before(block);
+DEVICE u64 down_within_expert(int block, int layer = 0) {
+  return F::GateUp::bytes_before(kBlocks, layer) + F::Down::bytes_before(block, layer);
 }
+
+// Offsets within `streams`.
+template <class K, class F, bool Listed = kMixedFormats>
+struct LayoutOf {
+  const char* streams;
+
+  DEVICE u64 start(int block) const { return stream_start(K{}, block); }
+  DEVICE u64 bytes(int block) const { return layer_offset(K{}, block, kLayers) + Head::bytes(block); }
+  DEVICE u64 layer(int block, int layer) const { return start(block) + layer_offset(K{}, block, layer); }
+  DEVICE u64 expert(int layer, int expert) const {
+    return start(kBlocks) + (layers_before<F>(layer) * F::kExperts + expert) * expert_bytes<F>();
+  }
+};
+// With mixed matrices they follow no formula, so the host lists them at the start: for each block, where its layers and
+// its rows of the head begin, and where those end; and then where each layer's experts begin.
+template <class K, class F>
+struct LayoutOf<K, F, true> {
+  const char* streams;
+
+  DEVICE u64 start(int block) const { return layer(block, 0); }
+  DEVICE u64 bytes(int block) const { return layer(block, kLayers + 1) - start(block); }
+  DEVICE u64 layer(int block, int layer) const { return view<u64>(streams + 8 * (block * (kLayers + 2) + layer)); }
+  DEVICE u64 expert(int index, int expert) const { return layer(kBlocks, index) + expert * expert_bytes<F>(index); }
+};
+using Layout = LayoutOf<Kinds, Experts>;
 
 template <class D>
 DEVICE u64 drafter_start(int block) {

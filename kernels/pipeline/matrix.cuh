@@ -6,6 +6,14 @@
 constexpr int kTileRows = 16;
 constexpr int kPartColumns = 32;  // What one MMA takes of a row.
 
+// A block's rows of a run of a matrix's rows that have one format: see mixed.cuh. They begin a tile of their own.
+struct Band {
+  int index;  // Among the matrix's bands.
+  int start;  // The band's first row in the matrix.
+  int first;  // Among the block's rows.
+  int rows;
+};
+
 // Rows are dealt in runs; one thread finishes a whole run. Quantised operands are tiny numbers, whose products would
 // underflow in BF16, so the matrix's input is held times 2^InputExponent.
 template <class WeightFormat, int Rows, int Columns, int InputExponent, int Run = 1>
@@ -18,6 +26,7 @@ struct Matrix {
   static constexpr float kInputScale = two_to(InputExponent);
   static constexpr int kStoredRows = Rows;
   static constexpr bool kNeverQuantised = false;
+  static constexpr bool kMixed = false;  // See mixed.cuh, for which two functions here take a layer.
   static constexpr int kParts = Format::kParts;
   static constexpr int kTileK = kParts * kPartColumns;
   static constexpr int kKTiles = Columns / kTileK;
@@ -29,9 +38,9 @@ struct Matrix {
   static DEVICE int first(int block) { return static_cast<u32>(Rows / Run) * block / kBlocks * Run; }
   static DEVICE int rows(int block) { return first(block + 1) - first(block); }
   static DEVICE constexpr u32 bytes_of(int rows) { return kKTiles * Format::k_tile_bytes(rows); }
-  static DEVICE u32 bytes(int block) { return bytes_of(rows(block)); }
+  static DEVICE u32 bytes(int block, int = 0) { return bytes_of(rows(block)); }
   // Of all earlier blocks. Each has kMaxRows, or one run fewer.
-  static DEVICE u64 bytes_before(int block) {
+  static DEVICE u64 bytes_before(int block, int = 0) {
     const u64 shorter = (block * kMaxRows - first(block)) / Run;
     return (block - shorter) * bytes_of(kMaxRows) + shorter * bytes_of(kMaxRows - Run);
   }

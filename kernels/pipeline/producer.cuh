@@ -84,18 +84,42 @@ struct Producer {
   }
 };
 
-// Waits for the router's choice, and sends those experts of F, each of which begins at start_of(expert). The routes
-// can't change meanwhile: the next ones need the next router, which is sent after these.
+// This block's rows of an expert of F, which begins at start_of(expert).
 template <class F, class StartOf>
-DEVICE bool send_experts(Producer<LayeredStream>& producer, u32& parity, StartOf start_of) {
+DEVICE auto expert_segments(StartOf start_of) {
+  return [=](int block, int expert, bool down) {
+    return Segment(start_of(expert) + (down ? down_within_expert<F>(block) : F::GateUp::bytes_before(block)),
+                   down ? F::Down::bytes(block) : F::GateUp::bytes(block));
+  };
+}
+// The same for a layer of the target. Where formats are mixed, all that they decide is worked out before the wait.
+template <class F, class Stream>
+DEVICE auto layer_expert_segments(const Producer<Stream>& producer, int layer) {
+  const Launch& launch = producer.launch;
+  if constexpr (kMixedFormats) {
+    const int block = ptx::block();
+    const char* first = launch.streams + Layout{launch.streams}.expert(layer, 0);
+    const u32 each = expert_bytes<F>(layer);
+    const u32 gate_up_at = F::GateUp::bytes_before(block, layer), down_at = down_within_expert<F>(block, layer);
+    const u32 gate_up_bytes = F::GateUp::bytes(block, layer), down_bytes = F::Down::bytes(block, layer);
+    return [=](int, int expert, bool down) {
+      return Segment(first + static_cast<u64>(each) * expert + (down ? down_at : gate_up_at),
+                     down ? down_bytes : gate_up_bytes);
+    };
+  } else {
+    return expert_segments<F>([&, layer](int expert) { return launch.streams + Layout{}.expert(layer, expert); });
+  }
+}
+
+// Waits for the router's choice, and sends those experts. The routes can't change meanwhile: the next ones need the
+// next router, which is sent after these.
+template <class SegmentOf>
+DEVICE bool send_experts(Producer<LayeredStream>& producer, u32& parity, SegmentOf segment_of) {
   if (!producer.wait(&routes().known, parity)) return false;
   const int count = routes().count, block = ptx::block();
   ROLLED for (int turn = 0; turn < 2 * count; turn++) {
     const bool down = turn >= count;
-    const char* expert = start_of(routes().active[turn - down * count]);
-    const Segment segment(expert + (down ? down_within_expert<F>(block) : F::GateUp::bytes_before(block)),
-                          down ? F::Down::bytes(block) : F::GateUp::bytes(block));
-    if (!producer.send_all(segment)) return false;
+    if (!producer.send_all(segment_of(block, routes().active[turn - down * count], down))) return false;
   }
   parity ^= 1;
   return true;
@@ -126,11 +150,9 @@ struct DraftSender {
       u32 bytes = fusion + D::Pass::bytes(block) - skipped;
       if constexpr (D::Ffn::kRouted) {  // Its experts come between its layer and its head.
         const u32 layer = bytes - D::Head::bytes(block);
-        const auto start_of = [&](int expert) {
-          return producer.launch.draft_streams + drafter_expert_start<D>(expert);
-        };
-        if (!producer.send_all({start, layer}) || !send_experts<typename D::Ffn>(producer, routes_parity, start_of))
-          return false;
+        const auto segments = expert_segments<typename D::Ffn>(
+            [&](int expert) { return producer.launch.draft_streams + drafter_expert_start<D>(expert); });
+        if (!producer.send_all({start, layer}) || !send_experts(producer, routes_parity, segments)) return false;
         start += layer;
         bytes -= layer;
       }
@@ -162,8 +184,7 @@ DEVICE void send_steps(const Launch& launch) {
     if constexpr (Stream::kLayered) {
       const int layer = Stream::layer_of(chunk);
       if (layer == kLayers || !producer.stream.ends_segment(chunk) || !is_of_kind<Experts>(layer)) continue;
-      const auto start_of = [&](int expert) { return launch.streams + expert_start(layer, expert); };
-      if (!send_experts<Experts>(producer, routes_parity, start_of)) break;
+      if (!send_experts(producer, routes_parity, layer_expert_segments<Experts>(producer, layer))) break;
     }
   }
   producer.drain();

@@ -48,6 +48,7 @@ struct RingReader {
   DEVICE Words<N> read(u32 offset) const {
     return view<Words<N>>(shared().ring + wrap(cursor + offset));
   }
+  DEVICE u32 read_half(u32 offset) const { return view<u16>(shared().ring + wrap(cursor + offset)); }
   DEVICE void release(u32 bytes, int lane) {
     // TMA writes through another proxy than these reads went through, and a barrier alone does not order the two.
     if (kTma && cursor / kSlotBytes != (cursor + bytes) / kSlotBytes) ptx::fence_proxy_async();

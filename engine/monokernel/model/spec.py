@@ -1,10 +1,10 @@
 """A decoder's architecture, as a spec for each layer. No family is named here."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from math import prod
+from itertools import groupby
 from typing import Any, Literal, Self
 
 from .formats import GROUP as GROUP
@@ -13,7 +13,7 @@ from .formats import Format as Format
 from .formats import matrix_bytes as matrix_bytes
 from .lanes import Lanes
 from .mixers import Attention as Attention
-from .mixers import DeltaNet, Mixer, VectorShapes, sized
+from .mixers import DeltaNet, LatentAttention, Mixer, VectorShapes, sized
 from .mixers import Rope as Rope
 from .mixers import Shapes as Shapes
 from .tensor_names import LLAMA_NAMES, TensorNames
@@ -22,6 +22,8 @@ Dtype = Literal["bfloat16", "float16", "float32"]
 
 CLAMPED_GATE_SLOPE = 1.702
 NEVER_QUANTISED = ("router", "k_up", "v_up")
+OF_EXPERTS = "experts."  # Before the name of an expert's matrix, where a shared expert's has the same one.
+Formats = tuple[Format | None, ...]  # A matrix's one, or in "qkv" one for each of `LayerSpec.qkv_parts`.
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,7 @@ class LayerSpec:
     rms_eps: float
     output_norms: bool = False  # Each stage's output gets an RMSNorm before it joins the residual.
     scaled: bool = False  # Last of all, the residual is multiplied by a weight of the layer.
+    formats: tuple[tuple[str, Formats], ...] = ()  # Of the matrices that don't have the model's or the experts' own.
 
     @property
     def attention(self) -> Attention:
@@ -107,8 +110,18 @@ class LayerSpec:
 
     @property
     def kind(self) -> "LayerSpec":
-        """Layers of one kind share their code in the kernel, where the window is data."""
-        return self.with_attention(window=0)
+        """Layers of one kind share their code in the kernel, where the window and the formats are data."""
+        return replace(self.with_attention(window=0), formats=())
+
+    @property
+    def qkv_parts(self) -> tuple[int, ...]:
+        """The runs of its rows that a checkpoint may store apart. Some may be empty."""
+        mixer = self.mixer
+        if isinstance(mixer, DeltaNet):
+            return mixer.conv_dim, mixer.out_dim, mixer.value_heads, mixer.value_heads
+        if isinstance(mixer, LatentAttention):
+            return mixer.q_rank or mixer.q_dim, mixer.cached_values
+        return mixer.q_dim, mixer.kv_dim, mixer.kv_dim * (not mixer.v_from_k), mixer.q_dim * mixer.gated
 
     def with_attention(self, **changes: Any) -> Self:
         """Other mixers stay as they are."""
@@ -118,6 +131,11 @@ class LayerSpec:
         """Those that every token reads, in the order that it reads them. The kernel's layout follows from this."""
         router = {"router": (self.experts.count + self.experts.shared_gate, hidden)} if self.experts else {}
         return self.mixer.matrices(hidden) | router | (self.dense.matrices(hidden) if self.dense else {})
+
+    def all_matrices(self, hidden: int) -> Shapes:
+        """With one expert's."""
+        experts = self.experts.matrices(hidden) if self.experts else {}
+        return self.matrices(hidden) | {OF_EXPERTS + name: shape for name, shape in experts.items()}
 
     def vectors(self, hidden: int) -> VectorShapes:
         """All its other weights, but for the experts' matrices."""
@@ -135,8 +153,8 @@ class ModelSpec:
     rms_eps: float  # Of the final norm.
     dtype: Dtype = "bfloat16"
     tied: bool = False
-    layer_format: Format | None = None  # Of attention's and a dense MLP's matrices. None is unquantised.
-    head_format: Literal["fp8"] | None = None
+    layer_format: Format | None = None  # Of attention's and a dense MLP's matrices, or most. None is unquantised.
+    head_format: Format | None = None
     names: TensorNames = LLAMA_NAMES
     widened_from: str | None = None  # What quantised weights are stored as, where the kernel has no such format.
     embedding_scale: float = 1.0  # It is rounded to the embedding's dtype first.
@@ -144,6 +162,8 @@ class ModelSpec:
     kv_format: Literal["fp8"] | None = None  # Of the KV cache. None is 16 bits. `model.kv.with_kv` sets it.
     rewind: int = 4096  # Positions that a windowed layer keeps beyond its window, so that its cache can be cut back.
     lanes: Lanes | None = None  # The layers' specs then hold all lanes' matrices, joined.
+    stored_as: str | None = None  # What a file calls its mix of formats, such as Q4_K_M.
+    partly_widened: str | None = None  # The matrices that are widened, where the others stay as they are stored.
 
     def __post_init__(self) -> None:
         nets = {kind.mixer for kind in self.kinds if isinstance(kind.mixer, DeltaNet)}
@@ -200,8 +220,35 @@ class ModelSpec:
         return self.layer_format or (self.experts.format if self.experts else None)
 
     def format_of(self, matrix: str) -> Format | None:
-        """For one of `LayerSpec.matrices`."""
+        """For one of `LayerSpec.all_matrices`, unless its layer says otherwise: see `bands`."""
+        if matrix.startswith(OF_EXPERTS):
+            return self.experts.format if self.experts else None
         return None if matrix in NEVER_QUANTISED else self.layer_format
+
+    def formats_of(self, layer: LayerSpec, matrix: str) -> Formats:
+        usual = self.format_of(matrix)
+        return dict(layer.formats).get(matrix, (usual,)) if usual else (None,)
+
+    def bands(self, layer: LayerSpec, matrix: str) -> list[tuple[int, Format | None]]:
+        """The runs of a matrix's rows that have one format: each one's length, and that format."""
+        formats = self.formats_of(layer, matrix)
+        rows = layer.qkv_parts if len(formats) > 1 else layer.all_matrices(self.hidden)[matrix][:1]
+        parts = (part for part in zip(rows, formats, strict=True) if part[0])
+        return [(sum(rows for rows, _ in run), format) for format, run in groupby(parts, lambda part: part[1])]
+
+    def with_formats(self, formats: Sequence[Mapping[str, Formats]]) -> Self:
+        """For each layer, those of its matrices. One that is left out is unquantised."""
+        counts: dict[bool, Counter[Format]] = {False: Counter(), True: Counter()}
+        for own in formats:
+            for name, each in own.items():
+                counts[name.startswith(OF_EXPERTS)].update(filter(None, each))
+        dense, routed = (max(counts[key], key=counts[key].__getitem__, default=None) for key in (False, True))
+        spec, layers = replace(self.with_experts(format=routed), layer_format=dense), []
+        for layer, own in zip(spec.layers, formats, strict=True):
+            found = ((name, own.get(name, (None,))) for name in layer.all_matrices(self.hidden))
+            others = tuple((name, each) for name, each in found if set(each) != {spec.format_of(name)})
+            layers.append(replace(layer, formats=others))
+        return spec.with_layers(layers)
 
     def with_attention(self, **changes: Any) -> Self:
         return self.with_layers(layer.with_attention(**changes) for layer in self.layers)
@@ -246,11 +293,10 @@ class ModelSpec:
         """Counts of values, with their format."""
         yield self.vocab * self.hidden, self.head_format
         for layer, count in Counter(self.layers).items():
-            for name, shape in layer.matrices(self.hidden).items():
-                yield count * prod(shape), self.format_of(name)
-            if experts := layer.experts:
-                each = sum(map(prod, experts.matrices(self.hidden).values()))
-                yield count * (experts.active if active else experts.count) * each, experts.format
+            experts = (layer.experts.active if active else layer.experts.count) if layer.experts else 0
+            for name, (_, columns) in layer.all_matrices(self.hidden).items():
+                copies = count * (experts if name.startswith(OF_EXPERTS) else 1)
+                yield from ((copies * rows * columns, format) for rows, format in self.bands(layer, name))
 
     def kv_values_per_token(self, position: int) -> int:
         """Cached keys and values that a decode step at `position` reads."""

@@ -136,15 +136,15 @@ class QuantisedWeights(ABC):
 
     def layer(self, index: int, device: torch.device, dtype: torch.dtype) -> Layer:
         layer, matrices = self.quantised_layer(index, device, self._narrow(dtype))
-        parts = layer.vectors() | {name: matrix.dequantise() for name, matrix in matrices.items()}
+        parts = layer.vectors() | {name: matrix.dequantise(dtype) for name, matrix in matrices.items()}
         return replace(layer, **{name: part.to(dtype_of(self.spec, name, dtype)) for name, part in parts.items()})
 
     def expert(self, layer: int, index: int, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
         matrices = self.quantised_expert(layer, index, device, self._narrow(dtype))
-        return {name: matrix.dequantise().to(dtype) for name, matrix in matrices.items()}
+        return {name: matrix.dequantise(dtype) for name, matrix in matrices.items()}
 
     def head(self, device: torch.device, dtype: torch.dtype) -> Tensor:
-        return self.quantised_head(device, self._narrow(dtype)).dequantise().to(dtype)
+        return self.quantised_head(device, self._narrow(dtype)).dequantise(dtype)
 
     def _narrow(self, dtype: torch.dtype) -> torch.dtype:
         """A backend that works in FP32 still gets the values that the kernel would compute."""

@@ -1,7 +1,10 @@
 """Declares a plan's layers to the kernel as C++ types. kernels/config.example.cuh shows the result."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 
+from ...model.spec import OF_EXPERTS
 from ...reference.cache import PositionShape, position_shape
 from .cache_layout import declare_cache, stack_constants
 from .layers import FfnKind, LayerKind
@@ -9,11 +12,14 @@ from .mixers import AnyMixer
 from .plan import Plan
 from .rope import RopeLayout
 from .shapes import Matrix, Vectors, halves_of
+from .streams import Part, Slot, Streams
 
 _TEMPLATES = {"gate_up": "GateUpMatrix", "router": "RouterMatrix"}
+_OWN_HEADERS = ("fp8", "int4", "mxfp4")
 _INPUT_EXPONENT = 64  # See kernels/pipeline/matrix.cuh.
 _SPLIT_TAG_BITS = 10  # Of Schedule::tags, for each mixer.
 _Constants = Mapping[str, float]
+_Declare = Callable[[str, Matrix], str]  # The type of a part's matrix, by its name in `Streams.matrices`.
 
 
 def constant(name: str, value: float) -> str:
@@ -27,23 +33,26 @@ def constant(name: str, value: float) -> str:
 
 def declare(plan: Plan) -> list[str]:
     spec = plan.spec
-    formats = {
-        spec.format,
-        spec.head_format,
-        plan.routed_ffn.mlp["down"].format,
-        plan.draft_kind.grid.format if plan.drafter else None,
-    }
+    streams = Streams(plan)
+    formats = {format for slot in streams.slots.values() for format in slot.formats}
+    formats |= {spec.head_format, plan.draft_kind.grid.format if plan.drafter else None}
+    headers = {format if format in _OWN_HEADERS else "blocks" for format in formats if format}
     lines = ['#include "formats/half.cuh"', f"using Half = {'F16' if plan.dtype == 'float16' else 'Bf16'};"]
-    lines += [f'#include "formats/{format}.cuh"' for format in sorted(filter(None, formats))]
-    lines += ['#include "pipeline/matrix.cuh"', f"using Norm = {_value_type(spec.fp32_norms)};", "struct Drafter;"]
+    lines += [f'#include "formats/{header}.cuh"' for header in sorted(headers)]
+    lines += ['#include "pipeline/matrix.cuh"', constant("mixed_formats", streams.mixed)]
+    if streams.mixed:
+        table = streams.band_table
+        lines.append(f"__constant__ const u32 kBands[][{len(table[0])}] = {_listed(map(_listed, table))};")
+        lines.append('#include "pipeline/mixed.cuh"')
+    lines += [f"using Norm = {_value_type(spec.fp32_norms)};", "struct Drafter;"]
     exponent = _exponent(plan, bool(spec.format or spec.head_format))
-    lines += _target(plan, exponent)
+    lines += _target(plan, streams, exponent)
     lines.append(f"using Head = {_matrix('head', plan.head, exponent)};")
     lines.append(f"[[maybe_unused]] __constant__ const int kRopeStarts[] = {_listed(RopeLayout(spec).kernel_starts)};")
     return lines + declare_cache(spec) + _drafter(plan)
 
 
-def _target(plan: Plan, exponent: int) -> list[str]:
+def _target(plan: Plan, streams: Streams, exponent: int) -> list[str]:
     layers, lines = [plan.kinds[index] for index in plan.schedule], []
     before: list[list[int]] = []
     tag_shifts = iter(range(8, 32, 8))
@@ -53,6 +62,9 @@ def _target(plan: Plan, exponent: int) -> list[str]:
         before.append([sum(uses[:layer]) for layer in range(len(uses) + 1)])
         tags = {"tag_shift": 0 if all(uses) else next(tag_shifts)} if tagged else {}
         return {"index": len(before) - 1, "count": sum(uses), **tags}
+
+    def in_layers(part: Part) -> _Declare:
+        return lambda name, matrix: _slot(name, matrix, streams.slots[part, name], exponent)
 
     # The kinds come first, so that their rows are their places in Kinds too.
     places = [place([layer == kind for layer in layers], tagged=False) for kind in plan.kinds]
@@ -68,11 +80,11 @@ def _target(plan: Plan, exponent: int) -> list[str]:
         own |= {"drafts": False, "sliding": any(plan.spec.windows), "window": 0}
         own |= {"count_arrivals": plan.tuning.count_arrivals}
         cached_shape = shapes[[layer.mixer for layer in layers].index(mixer)]
-        lines += _mixer(f"Mixer{index}", mixer, exponent, own, stacks.get(cached_shape))
+        lines += _mixer(f"Mixer{index}", mixer, in_layers(mixer), own, stacks.get(cached_shape))
         caching |= {cached_shape: f"Mixer{index}"} if cached_shape else {}
     for index, ffn in enumerate(plan.ffns):
         own = place([layer.ffn == ffn for layer in layers]) | {"vectors_at": plan.mixer_vector_values}
-        lines += _ffn(f"Ffn{index}", ffn, exponent, own)
+        lines += _ffn(f"Ffn{index}", ffn, in_layers(ffn), own)
     for index, kind in enumerate(plan.kinds):
         types = {"Mixer": f"Mixer{plan.mixers.index(kind.mixer)}", "Ffn": f"Ffn{plan.ffns.index(kind.ffn)}"}
         lines += _struct(f"Layer{index}", places[index], types | {"Stream": _stream(kind.stream, kind)})
@@ -98,6 +110,7 @@ def _drafter(plan: Plan) -> list[str]:
         return []
     kind, matrices = plan.draft_kind, plan.draft_matrices
     exponent = _exponent(plan, bool(kind.grid.format))
+    alone = partial(_matrix, exponent=exponent)
     everywhere = {"index": 0, "count": len(plan.schedule), "tag_shift": 0}  # Its stages are all told layer 0.
     own = everywhere | {"split_shift": 0, "drafts": True, "sliding": False, "window": spec.layer.mixer.window}
     own["count_arrivals"] = False
@@ -120,8 +133,8 @@ def _drafter(plan: Plan) -> list[str]:
         "Tapped": f"Numbers<{', '.join(map(str, spec.taps))}>",
     }
     return [
-        *_mixer("DraftMixer", kind.mixer, exponent, own, everywhere | {"values_before": 0}, Model="Drafter"),
-        *_ffn("DraftFfn", kind.ffn, exponent, everywhere | {"vectors_at": halves_of(kind.mixer.vectors)}),
+        *_mixer("DraftMixer", kind.mixer, alone, own, everywhere | {"values_before": 0}, Model="Drafter"),
+        *_ffn("DraftFfn", kind.ffn, alone, everywhere | {"vectors_at": halves_of(kind.mixer.vectors)}),
         *_struct("Drafter", constants, types),
     ]
 
@@ -133,9 +146,9 @@ def _with_activations(mixers: Mapping[str, AnyMixer], ffns: Mapping[str, FfnKind
 
 
 def _mixer(
-    name: str, mixer: AnyMixer, exponent: int, place: _Constants, stack: _Constants | None, **types: str
+    name: str, mixer: AnyMixer, declared: _Declare, place: _Constants, stack: _Constants | None, **types: str
 ) -> list[str]:
-    types = {"Norm": _value_type(mixer.grid.fp32_norms), **_matrices(mixer.matrices, exponent), **types}
+    types = {"Norm": _value_type(mixer.grid.fp32_norms), **_matrices(mixer.matrices, declared), **types}
     output = _struct("Output", {"active": 1, "scores": 1, "tag_shift": place["tag_shift"]}, {"Down": "Out"})
     nested = [
         *_vectors(mixer.vectors),
@@ -145,13 +158,14 @@ def _mixer(
     return _struct(name, {**mixer.constants, **place}, types, nested)
 
 
-def _ffn(name: str, ffn: FfnKind, exponent: int, place: _Constants) -> list[str]:
+def _ffn(name: str, ffn: FfnKind, declared: _Declare, place: _Constants) -> list[str]:
     nested = _vectors(ffn.vectors)
     if shared := ffn.shared:
         constants = {**shared.constants, "tag_shift": place["tag_shift"]}
-        nested += _struct("SharedExpert", constants, _matrices(shared.mlp, exponent))
+        nested += _struct("SharedExpert", constants, _matrices(shared.mlp, declared))
     router = {"router": ffn.router} if ffn.routed else {}
-    return _struct(name, {**ffn.constants, **place}, _matrices(ffn.mlp | router, exponent), nested)
+    types = _matrices(ffn.mlp, declared, OF_EXPERTS * bool(ffn.routed)) | _matrices(router, declared)
+    return _struct(name, {**ffn.constants, **place}, types, nested)
 
 
 def _vectors(vectors: Vectors) -> list[str]:
@@ -176,16 +190,23 @@ def _stream(names: Iterable[str], kind: LayerKind) -> str:
     return f"Matrices<{', '.join(owners.get(name, 'Mixer::') + _camel(name) for name in names)}>"
 
 
-def _matrices(matrices: Mapping[str, Matrix], exponent: int) -> dict[str, str]:
-    return {_camel(name): _matrix(name, matrix, exponent) for name, matrix in matrices.items()}
+def _matrices(matrices: Mapping[str, Matrix], declared: _Declare, prefix: str = "") -> dict[str, str]:
+    return {_camel(name): declared(prefix + name, matrix) for name, matrix in matrices.items()}
 
 
-def _matrix(name: str, matrix: Matrix, exponent: int) -> str:
-    format, heads = (matrix.format or "dense").title(), matrix.heads
+def _slot(name: str, matrix: Matrix, slot: Slot, exponent: int) -> str:
+    plain = "WideDense" if len(slot.formats) > 1 else "Dense"
+    each = [_matrix(name, replace(matrix, format=format), exponent, plain) for format in slot.formats]
+    return f"MixedMatrix<{slot.column}, {slot.most_bands}, {', '.join(each)}>" if len(each) > 1 else each[0]
+
+
+def _matrix(name: str, matrix: Matrix, exponent: int, plain: str = "Dense") -> str:
+    format, heads = _camel(matrix.format) if matrix.format else plain, matrix.heads
     if heads:
         sizes = f"{heads}, {matrix.rows // heads}, {matrix.columns}"
         return f"BlockDiagonalMatrix<{format}, {sizes}, {exponent}, {matrix.run}>"
-    return f"{_TEMPLATES.get(name, 'Matrix')}<{format}, {matrix.rows}, {matrix.columns}, {exponent}>"
+    template = _TEMPLATES.get(name.removeprefix(OF_EXPERTS), "Matrix")
+    return f"{template}<{format}, {matrix.rows}, {matrix.columns}, {exponent}>"
 
 
 def _struct(name: str, constants: _Constants, types: Mapping[str, str], nested: Sequence[str] = ()) -> list[str]:

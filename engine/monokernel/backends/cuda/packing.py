@@ -7,9 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...model.spec import GROUP, MX_GROUP, LayerSpec, Shapes
+from ...model.spec import NEVER_QUANTISED, OF_EXPERTS, LayerSpec, Shapes
 from ...options import Progress
 from ...weights.base import Layer, QuantisedWeights, Weights
+from ...weights.formats.banded import Coded, bands_of, format_of
 from ...weights.formats.matrix import Quantised
 from .arguments import Repack
 from .layers import LayerKind
@@ -17,8 +18,10 @@ from .plan import Plan
 from .runtime import Runtime
 from .shapes import Vectors
 from .source import repack_program
+from .streams import Streams
 
 _SAMPLED_ROWS = 512
+_MOST_BANDS = 4  # As in kernels/repack.cuh.
 
 
 class Unpacked:
@@ -40,7 +43,11 @@ class PackedModel:
         self.plan, self._device = plan, device
         self.dtype: torch.dtype = getattr(torch, plan.dtype)
         self._repack = runtime.compile(repack_program(plan))
-        self.streams = torch.empty(plan.stream_bytes, dtype=torch.uint8, device=device)
+        self._layout = Streams(plan)
+        self.streams = torch.empty(self._layout.total_bytes, dtype=torch.uint8, device=device)
+        if self._layout.mixed:
+            offsets = torch.tensor(self._layout.offsets).flatten().view(torch.uint8)
+            self.streams[: len(offsets)] = offsets
         self.routed = torch.zeros(layers, plan.routed_ffn.experts, dtype=torch.int32, device=device)
         self.final_norm = padded(weights.final_norm(device, self.dtype), plan.hidden)
 
@@ -51,7 +58,7 @@ class PackedModel:
             head = weights.quantised_head(device, self.dtype)
             own = {"head": head.take_rows(self._head_rows)}
             self._move(plain_codes(own, {"head": plan.head.shape}), layers, pack=True)
-            self.sampled_head = head.take_rows(self.sampled_ids).dequantise()
+            self.sampled_head = head.take_rows(self.sampled_ids).dequantise(self.dtype)
             del head, own
         elif not spec.tied:
             self._pack_head(padded(weights.head(device, self.dtype), plan.hidden))
@@ -85,34 +92,51 @@ class PackedModel:
 
     def _pack_layer(self, weights: Weights, index: int) -> None:
         unpacked = self.unpacked[self.plan.schedule[index]]
+        matrices: Mapping[str, Coded | Tensor]
         if self.plan.spec.layer_format:
             assert isinstance(weights, QuantisedWeights)
-            layer, codes = weights.quantised_layer(index, self._device, self.dtype)
-            plain = plain_codes(codes, unpacked.shapes)
+            layer, matrices = weights.quantised_layer(index, self._device, self.dtype)
         else:
-            layer, plain = weights.layer(index, self._device, self.dtype), [unpacked.matrices]
-            fill(unpacked.parts, {name: getattr(layer, name) for name in unpacked.shapes})
+            layer = weights.layer(index, self._device, self.dtype)
+            matrices = {name: getattr(layer, name) for name in unpacked.shapes}
         fill(unpacked.parts, layer.vectors())
-        self._move(plain, index, pack=True, unquantised=unpacked.unquantised)
+        kept = {name: part for name, part in unpacked.parts.items() if name in NEVER_QUANTISED}
+        self._pack({**matrices, **kept}, index)
         self.vectors[index] = unpacked.vectors
 
     def _pack_expert(self, weights: Weights, layer: int, index: int) -> None:
-        mlp = self.plan.routed_ffn.mlp
-        shapes = {name: matrix.shape for name, matrix in mlp.items()}
-        if mlp["down"].format:
+        if self.plan.routed_ffn.mlp["down"].format:
             assert isinstance(weights, QuantisedWeights)
-            plain = plain_codes(weights.quantised_expert(layer, index, self._device, self.dtype), shapes)
+            self._pack(weights.quantised_expert(layer, index, self._device, self.dtype), layer, index)
         else:
-            plain = plain_values(weights.expert(layer, index, self._device, self.dtype), shapes)
-        self._move(plain, layer, pack=True, expert=index)
+            self._pack(weights.expert(layer, index, self._device, self.dtype), layer, index)
+
+    def _pack(self, matrices: Mapping[str, Coded | Tensor], layer: int, expert: int = -1) -> None:
+        """A layer's stream, or one of its experts, a band at a time."""
+        planned = self._layout.matrices(layer)
+        for place, key in enumerate(key for key in planned if key.startswith(OF_EXPERTS) == (expert >= 0)):
+            name, (matrix, bands), start = key.removeprefix(OF_EXPERTS), planned[key], 0
+            for index, (rows, (end, format)) in enumerate(zip(bands_of(matrices[name]), bands, strict=True)):
+                assert format_of(rows) == format, f"{key} of layer {layer} is not in the format of its spec"
+                shape, start = {name: (end - start, matrix.columns)}, end
+                plain = (
+                    plain_values({name: rows}, shape) if isinstance(rows, Tensor) else plain_codes({name: rows}, shape)
+                )
+                self._move(plain, layer, pack=True, expert=expert, band=1 + place * _MOST_BANDS + index)
 
     def _move(
-        self, plain: Sequence[Tensor], layer: int, pack: bool, expert: int = -1, unquantised: Tensor | None = None
+        self,
+        plain: Sequence[Tensor],
+        layer: int,
+        pack: bool,
+        expert: int = -1,
+        unquantised: Tensor | None = None,
+        band: int = 0,
     ) -> None:
         """`plain` is kernels/formats/dense.cuh's PlainRows, as far as the format has them."""
         addresses = [tensor.data_ptr() for tensor in (self.streams, *plain)]
         others = None if unquantised is None else unquantised.data_ptr()
-        self._repack(Repack(*addresses, unquantised=others, layer=layer, pack=pack, expert=expert))
+        self._repack(Repack(*addresses, unquantised=others, layer=layer, pack=pack, expert=expert, band=band))
 
 
 def padded(tensor: Tensor, columns: int) -> Tensor:
@@ -129,11 +153,12 @@ def plain_values(matrices: Mapping[str, Tensor], shapes: Shapes) -> list[Tensor]
 def plain_codes(matrices: Mapping[str, Quantised], shapes: Shapes) -> list[Tensor]:
     """Padding rows get a scale of 0, and padding columns meet inputs of 0."""
     plain, example = [], next(iter(matrices.values()))
-    for field, width in (("codes", 1), ("scales", MX_GROUP if example.format == "mxfp4" else GROUP), ("zeros", GROUP)):
-        if (part := getattr(example, field)) is not None:
-            sized = {name: (rows, columns // width) for name, (rows, columns) in shapes.items()}
-            plain.append(part.new_zeros(_values(sized)))
-            fill(split(plain[-1], sized), {name: getattr(matrix, field) for name, matrix in matrices.items()})
+    for index, part in enumerate(example.parts):
+        run = example.column_multiple if index else 1
+        each = part.shape[1] // ceil(example.shape[1] / run)
+        sized = {name: (rows, columns // run * each) for name, (rows, columns) in shapes.items()}
+        plain.append(part.new_zeros(_values(sized)))
+        fill(split(plain[-1], sized), {name: matrix.parts[index] for name, matrix in matrices.items()})
     return plain
 
 

@@ -29,14 +29,20 @@ class Matrix:
             return round_up(ceil(self.rows // self.heads / (blocks // self.heads)), 2)
         return ceil(self.rows / self.run / blocks) * self.run
 
-    def packed_bytes(self, blocks: int) -> int:
-        """A quantised format pads each block's last tile."""
+    def rows_of(self, block: int, blocks: int) -> range:
+        rows = blocks * self.max_rows(blocks) if self.heads else self.rows
+        return range(*(rows // self.run * edge // blocks * self.run for edge in (block, block + 1)))
+
+    def bytes_of(self, rows: int) -> int:
+        """Of that many of one block's. A quantised format pads the last tile."""
         if not self.format:
-            return 2 * (blocks * self.max_rows(blocks) if self.heads else self.rows) * self.columns
-        runs, longer = divmod(self.rows // self.run, blocks)
-        each = int(ENCODINGS[self.format].tile_bytes)
-        short, long = (round_up(round_up(n * self.run, 2) * each, 16) for n in (runs, runs + 1))
-        return self.columns // GROUP * (longer * long + (blocks - longer) * short)
+            return 2 * rows * self.columns
+        encoding = ENCODINGS[self.format]
+        width = max(GROUP, encoding.block)
+        return self.columns // width * round_up(int(round_up(rows, 2) * encoding.tile_bytes * width) // GROUP, 16)
+
+    def packed_bytes(self, blocks: int) -> int:
+        return sum(self.bytes_of(len(self.rows_of(block, blocks))) for block in range(blocks))
 
 
 @dataclass(frozen=True)

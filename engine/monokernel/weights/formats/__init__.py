@@ -1,1 +1,1 @@
-"""Matrices in 8 and 4 bits: how we make them, and how published checkpoints store them."""
+"""Quantised matrices: how we make them, and how published checkpoints store them."""

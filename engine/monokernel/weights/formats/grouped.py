@@ -1,4 +1,4 @@
-"""Quantised matrices that the kernel has no format for. They hold a file's values exactly, until they are widened."""
+"""Any quantised matrix on its way to plain weights, whether or not the kernel has its format."""
 
 from dataclasses import dataclass
 
@@ -10,7 +10,7 @@ from torch import Tensor
 class Grouped:
     """A weight is its code times its group's scale, plus its group's offset. A row's last group may be short."""
 
-    codes: Tensor  # [rows, columns]: 8-bit integers, or E4M3.
+    codes: Tensor  # [rows, columns]: integers or floats.
     group: int  # Columns that share a scale.
     scales: Tensor  # FP32 [rows, groups].
     offsets: Tensor | None = None  # The same.

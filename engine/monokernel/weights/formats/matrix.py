@@ -1,31 +1,43 @@
 """The one form of every quantised matrix that the kernel holds, whoever quantised it."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...model.formats import ENCODINGS, GROUP, MX_GROUP, Format
+from ...model.formats import ENCODINGS, GROUP, SHORT, Format
+from .grouped import Grouped
 
 __all__ = ["GROUP", "SCALE_LIMIT", "Format", "Quantised", "e2m1", "group_count", "grouped", "slabs", "stack"]
 
 SCALE_LIMIT = 128  # The kernel folds a power of two into each scale, which must not overflow.
+_ROUNDED = ("fp8", "int4", "mxfp4")
 _SLAB_VALUES = {"cpu": 1 << 18, "cuda": 1 << 25}  # A CPU's cache; enough to hide a GPU's launches.
 
 
 @dataclass(frozen=True)
 class Quantised:
-    """Each GROUP columns of a row share a scale, and a row's last group may be short.
+    """Each group of a row's columns shares a scale, as ENCODINGS says, and a row's last group may be short.
 
-    In MXFP4 each MX_GROUP columns do, and the scales are BF16 powers of two, of any size.
+    | Format           | `codes`             | `scales`                           | `multiples`, for each group |
+    |------------------|---------------------|------------------------------------|-----------------------------|
+    | fp8              | E4M3, never NaN     | 16 bits, below SCALE_LIMIT         |                             |
+    | int4, int4_g32   | Less their `zeros`  | The same                           |                             |
+    | mxfp4            | E2M1                | BF16 powers of two                 |                             |
+    | nvfp4            | E2M1                | FP32, for each block               | Positive E4M3               |
+    | q4_0, q5_0, q8_0 | Less half the range | FP16                               |                             |
+    | q4_1, q5_1       | As they are         | FP16, each followed by its offset  |                             |
+    | q4_k, q5_k       | As they are         | The same, for each block           | One for each of those two   |
+    | q6_k             | Less half the range | FP16, for each block               | int8                        |
     """
 
     format: Format
-    codes: Tensor  # uint8 [rows, columns]: an E4M3 byte that is never NaN, a value from 0 to 15, or an E2M1 nibble.
-    scales: Tensor  # BF16 or FP16 [rows, groups], smaller than SCALE_LIMIT in size. Wider scales are repeated.
-    zeros: Tensor | None = None  # int4 only: uint8 [rows, groups], from 0 to 16.
+    codes: Tensor  # uint8 [rows, columns]
+    scales: Tensor  # Scales that a checkpoint shares more widely are repeated.
+    zeros: Tensor | None = None  # uint8 [rows, groups], from 0 to 16.
+    multiples: Tensor | None = None
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -41,7 +53,7 @@ class Quantised:
         return [part for part in vars(self).values() if isinstance(part, Tensor)]
 
     def take_rows(self, rows: slice | Tensor) -> "Quantised":
-        return self._with(lambda part: part[rows])
+        return self.with_parts([part[rows] for part in self.parts])
 
     def take_columns(self, columns: slice | Tensor) -> "Quantised":
         """In whole runs of `column_multiple`, of which the matrix's last may be short."""
@@ -55,32 +67,59 @@ class Quantised:
         def of_runs(part: Tensor) -> Tensor:
             return torch.unflatten(part, 1, (-(-total // width), -1))[:, runs].flatten(1)
 
-        return self._with(lambda part: part[:, columns] if part is self.codes else of_runs(part))
+        return self.with_parts([self.codes[:, columns], *map(of_runs, self.parts[1:])])
 
-    def _with(self, change: Callable[[Tensor], Tensor]) -> "Quantised":
-        return Quantised(self.format, *map(change, self.parts))
+    def with_parts(self, parts: Sequence[Tensor]) -> "Quantised":
+        names = [name for name, part in vars(self).items() if isinstance(part, Tensor)]
+        return replace(self, **dict(zip(names, parts, strict=True)))  # type: ignore[arg-type]
 
-    def dequantise(self) -> Tensor:
-        """float(code) * scale or (code - zero) * scale, rounded once to the scales' dtype, as in the kernel."""
-        plain = torch.empty_like(self.codes, dtype=self.scales.dtype)
+    def shortened(self) -> "Quantised":
+        """The same values, in a format that can be cut between any two K-tiles."""
+        if self.format not in SHORT:
+            return self
+        blocks = torch.unflatten(self.scales, 1, (self.shape[1] // self.column_multiple, -1))
+        scales = blocks.repeat_interleave(self.column_multiple // GROUP, 1).flatten(1)
+        return replace(self, format=SHORT[self.format], scales=scales)
+
+    def dequantise(self, dtype: torch.dtype | None = None) -> Tensor:
+        """Worked out in FP32, and rounded once, as in the kernel.
+
+        fp8, int4 and mxfp4 are rounded to their scales' dtype whatever `dtype` is. The others' default is FP32.
+        """
+        rounded = self.format in _ROUNDED
+        plain = torch.empty_like(self.codes, dtype=self.scales.dtype if rounded else dtype or torch.float32)
         for rows in slabs(plain):
-            if self.format == "mxfp4":
-                values = torch.unflatten(e2m1(self.codes[rows]), -1, (-1, MX_GROUP))
-            elif self.zeros is None:
-                values = grouped(self.codes[rows].view(torch.float8_e4m3fn).float())
-            else:
-                values = grouped(self.codes[rows].float()).sub_(self.zeros[rows, :, None])
-            plain[rows] = values.mul_(self.scales[rows, :, None]).flatten(1)[:, : plain.shape[1]]
-        return plain
+            plain[rows] = self.take_rows(rows)._grouped().widen()
+        return plain.to(dtype)
+
+    def _grouped(self) -> Grouped:
+        family, encoding = self.format.removesuffix("_short"), ENCODINGS[self.format]
+        codes, scales = self.codes, self.scales.float()
+        if family == "fp8":
+            codes = codes.view(torch.float8_e4m3fn)
+        elif family in ("mxfp4", "nvfp4"):
+            codes = e2m1(codes)
+        elif family in ("q4_0", "q5_0", "q8_0", "q6_k"):
+            codes = (codes - (1 << encoding.bits - 1)).view(torch.int8)
+        if self.multiples is not None:
+            multiples = self.multiples.view(torch.float8_e4m3fn) if family == "nvfp4" else self.multiples
+            blocks = (len(codes), self.shape[1] // encoding.block)
+            by_group = multiples.float().view(*blocks, encoding.block // encoding.group, -1)
+            scales = (by_group * scales.view(*blocks, 1, -1)).flatten(1)
+        if family in ("q4_1", "q5_1", "q4_k", "q5_k"):
+            return Grouped(codes, encoding.group, scales[:, ::2], scales[:, 1::2])
+        return Grouped(codes, encoding.group, scales, None if self.zeros is None else -scales * self.zeros)
 
     def flaw(self) -> str | None:
         """What makes this matrix unfit to run, if anything does."""
-        if self.format == "mxfp4":
-            return None if self.scales.isfinite().all() else "a scale that is not a number"
-        if not (self.scales.abs() < SCALE_LIMIT).all():
+        if self.format in ("fp8", "int4") and not (self.scales.abs() < SCALE_LIMIT).all():
             return f"a scale that is not a number smaller than {SCALE_LIMIT}"
+        if not self.scales.isfinite().all():
+            return "a scale that is not a number"
         if self.format == "fp8" and (self.codes & 0x7F).max() == 0x7F:
             return "a weight that is not a number"
+        if self.format.startswith("nvfp4") and self.multiples is not None and self.multiples.max() >= 0x7F:
+            return "a scale that is negative, or not a number"
         return None
 
 
@@ -94,9 +133,7 @@ def stack(parts: Sequence[Quantised]) -> Quantised:
     """The rows of each part in turn."""
     if len(parts) == 1:
         return parts[0]
-    codes, scales = torch.cat([part.codes for part in parts]), torch.cat([part.scales for part in parts])
-    zeros = [part.zeros for part in parts if part.zeros is not None]
-    return Quantised(parts[0].format, codes, scales, torch.cat(zeros) if zeros else None)
+    return parts[0].with_parts([torch.cat(like) for like in zip(*(part.parts for part in parts), strict=True)])
 
 
 def group_count(columns: int) -> int:

@@ -22,8 +22,8 @@ def widen(stored: Stored, device: torch.device) -> Tensor:
     blocks = _blocks(stored)
     values = torch.empty(len(blocks), stored.shape[-1], device=device)
     for rows in slabs(values):
-        if unpack := ggml.TYPES.get(stored.dtype):
-            values[rows] = unpack(blocks[rows].to(device).flatten(0, 1)).widen().view(-1, stored.shape[-1])
+        if format := ggml.TYPES.get(stored.dtype):
+            values[rows] = ggml.unpack(format, blocks[rows].to(device)).dequantise(values.dtype)
         else:
             kind = gguf.GGMLQuantizationType[stored.dtype]
             values[rows] = torch.from_numpy(gguf.dequantize(blocks[rows].flatten(1).numpy(), kind))
@@ -33,7 +33,7 @@ def widen(stored: Stored, device: torch.device) -> Tensor:
 
 
 def mxfp4(stored: Stored, device: torch.device) -> Quantised:
-    matrix = ggml.unpack_mxfp4(_blocks(stored).to(device).flatten(0, 1), stored.shape[0])
+    matrix = ggml.unpack("mxfp4", _blocks(stored).to(device))
     if flaw := matrix.flaw():
         raise inconsistent(stored.file, f"{stored.key} has {flaw}")
     return matrix

@@ -9,7 +9,7 @@ enum LinkResult { kLinkNanoseconds, kLinkLate, kLinkCorrupt };
 struct LinkTest {
   Link link;
   u64* results;  // Host memory, by LinkResult.
-  u64 limit_ns;
+  u64 limit_ns;  // Of each wait.
   int rounds;
 };
 struct LinkTests {
@@ -21,7 +21,8 @@ DEVICE u32 test_word(int rank, int round, int row) {
 }
 
 // A thread exchanges with the same thread of each rank, so rule 2 needs no barrier. Returns any failure.
-DEVICE u32 exchange(const LinkTest& test, int round, int index, u64 deadline_ns) {
+DEVICE u32 exchange(const LinkTest& test, int round, int index) {
+  u64 deadline_ns = 0;
   const Link& link = test.link;
   const int row = ResidualRows::first(ptx::block()) + index;
   const u32 tag = ~round >> 1 & 1;
@@ -31,6 +32,7 @@ DEVICE u32 exchange(const LinkTest& test, int round, int index, u64 deadline_ns)
                                                                         tag);
   for (u32 polls = 1; poll_all(pending), check_all(pending); polls++) {
     ptx::relax();
+    if (polls == 256) deadline_ns = ptx::nanoseconds() + test.limit_ns;
     if (polls % 256 == 0 && ptx::nanoseconds() > deadline_ns) return kLinkLate;
   }
   u32 wrong = 0;
@@ -41,10 +43,9 @@ DEVICE u32 exchange(const LinkTest& test, int round, int index, u64 deadline_ns)
 KERNEL(kThreads) link_test(BY_VALUE LinkTests tests) {
   const LinkTest& test = tests.of_rank[kCardRanks > 1 ? ptx::grid_row() : 0];
   if (ptx::thread() >= ResidualRows::rows(ptx::block())) return;
-  const u64 deadline_ns = ptx::nanoseconds() + test.limit_ns;
   u64 start = 0;
   ROLLED for (int round = 0; round < test.rounds; round++) {
-    if (const u32 failure = exchange(test, round, ptx::thread(), deadline_ns)) {
+    if (const u32 failure = exchange(test, round, ptx::thread())) {
       return ptx::store_host(test.results + failure, 1);
     }
     if (round == 0) start = ptx::nanoseconds();

@@ -4,7 +4,7 @@
 
 A variant sets fields of backends.cuda.tuning.Tuning, or of Gpu (to pose as a smaller card), or `traced`, which
 also prints the time of each stage, or `nodes`, which times the multi-token kernel with that many tokens a step, or
-`ranks`, which splits the model among that many ranks on the card.
+`ranks`, which splits the model among that many ranks on the card, or the `delay` of a model with lanes.
 "" is the default. Variants with the same checksum round alike, as any number of nodes must.
 """
 
@@ -35,6 +35,8 @@ def plan_for(spec, gpu, variant):
     settings = {keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords}
     card = {name: settings.pop(name) for name in vars(gpu) if name in settings}
     traced, nodes, ranks = bool(settings.pop("traced", False)), settings.pop("nodes", 0), settings.pop("ranks", None)
+    if "delay" in settings:
+        spec = replace(spec, lanes=replace(spec.lanes, delay=settings.pop("delay")))
     plan = replace(plan_ranks(spec, [replace(gpu, **card)], ranks, settings), traced=traced)
     return (multi_token(plan), nodes) if nodes else (plan, 1)
 

@@ -58,7 +58,7 @@ def test_a_sound_link_is_in_device_memory_and_timed(monkeypatch):
 
 @pytest.mark.parametrize(
     ("spoil", "cause"),
-    [(no_peer_access, "no peer access"), (lost_stores, "rank 0 waited 2 s"), (stale_data, "rank 0 received wrong")],
+    [(no_peer_access, "no peer access"), (lost_stores, "rank 0 waited 1.5 s"), (stale_data, "rank 0 received wrong")],
 )
 def test_any_other_goes_through_the_host_and_says_why(monkeypatch, spoil, cause):
     opened, reason = open_two(monkeypatch, spoil)

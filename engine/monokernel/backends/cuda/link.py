@@ -1,5 +1,6 @@
 """How ranks reach each other: where their inboxes lie, and a test of that with real data at load."""
 
+import os
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,7 +16,8 @@ from .runtime import Runtime
 from .source import link_test_program
 
 Memory = Literal["device", "host"]  # Of the inboxes. Host memory is pinned, and every card reaches it over PCIe.
-TEST_ROUNDS, TEST_SECONDS = 200, 2.0
+TEST_ROUNDS, TEST_SECONDS = 200, 1.5  # The limit of one wait stays under a display driver's.
+_HUNG_SECONDS = 60
 
 
 class LinkError(BackendError):
@@ -68,7 +70,7 @@ def open_link(cards: Sequence[Runtime], plan: Plan) -> tuple[Link, str | None]:
     if plan.ranks == 1:
         return Link(cards), None
     reason = None
-    if plan.tuning.host_link:
+    if plan.tuning.host_link or os.environ.get("MONOKERNEL_LINK") == "host":
         reason = "that was asked for"
     elif not all(card.reach(other) for card in cards for other in cards if other is not card):
         reason = "the cards have no peer access"
@@ -83,18 +85,18 @@ def open_link(cards: Sequence[Runtime], plan: Plan) -> tuple[Link, str | None]:
         raise BackendError(f"the ranks can't reach each other: {reason}, and through host memory {error}") from None
 
 
-def time_exchange(link: Link, plan: Plan, rounds: int = TEST_ROUNDS) -> float:
+def time_exchange(link: Link, plan: Plan) -> float:
     """In seconds, on the slowest rank. Raises LinkError if any word is late or wrong."""
     kernels = [card.compile(link_test_program(plan)) for card in link.cards]
     inboxes, results = Inboxes(link, plan), link.cards[0].host_memory(3 * plan.ranks, torch.int64).view(-1, 3)
     tests = [
-        arguments.LinkTest(inboxes.argument(rank), own.data_ptr(), int(TEST_SECONDS * 1e9), 1 + rounds)
+        arguments.LinkTest(inboxes.argument(rank), own.data_ptr(), int(TEST_SECONDS * 1e9), 1 + TEST_ROUNDS)
         for rank, own in enumerate(results)
     ]
     link.start_together()
     for kernel, own in zip(kernels, arguments.by_card(tests, plan.card_ranks), strict=True):
         kernel(own)
-    deadline = time.monotonic() + 5 * TEST_SECONDS
+    deadline = time.monotonic() + _HUNG_SECONDS
     while not link.idle():
         if time.monotonic() > deadline:
             raise DeviceLostError("a card hung in the test of the link; check the driver, IOMMU and ACS settings")
@@ -104,4 +106,4 @@ def time_exchange(link: Link, plan: Plan, rounds: int = TEST_ROUNDS) -> float:
         raise LinkError(f"rank {int(corrupt.argmax())} received wrong data")
     if late.any():
         raise LinkError(f"rank {int(late.argmax())} waited {TEST_SECONDS:g} s for data that never came")
-    return int(nanoseconds.max()) / rounds / 1e9
+    return int(nanoseconds.max()) / TEST_ROUNDS / 1e9

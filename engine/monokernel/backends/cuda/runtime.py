@@ -145,11 +145,8 @@ class CudaRuntime:
 def open_cards(count: int) -> list[Runtime]:
     """PyTorch's current card, and the first of the others."""
     cards: list[Runtime] = [CudaRuntime()]
-    if count > max(1, found := torch.cuda.device_count()):
-        raise BackendError(
-            f"--gpus {count} needs that many cards, and PyTorch sees {found}; check CUDA_VISIBLE_DEVICES"
-        )
-    for index in [index for index in range(found) if index != cards[0].device.index][: count - 1]:
+    others = [index for index in range(torch.cuda.device_count()) if index != cards[0].device.index]
+    for index in others[: count - 1]:
         with torch.cuda.device(index):
             cards.append(CudaRuntime())
     return cards

@@ -19,7 +19,7 @@ from .sequence import Sequence
 
 _TOKENS = 7
 # Rounding gives a few hundredths, or more where it swaps two experts. Logits that have nothing in common give 1.4.
-_BOUND = 0.3
+BOUND = 0.3
 
 
 @dataclass(frozen=True)
@@ -33,21 +33,39 @@ def check_against_pytorch(ranks: Ranks, decoder: Decoder, prefill: Prefill) -> S
     """Raises BackendError on a mismatch. Weights that give PyTorch NaN too are left for a request to report."""
     start, model, tokens = time.perf_counter(), ranks.first.model, _tokens(ranks)
     expected = _sampled_logits(model, prefill.outputs(tokens, ranks.empty_caches(len(tokens))))
-    found = _logits(ranks, decoder, tokens)[:, model.sampled_ids]
-    errors = (found - expected).norm(dim=1) / (expected - expected.mean(1, keepdim=True)).norm(dim=1).clamp(min=1e-30)
-    errors = errors.nan_to_num(torch.inf)[expected.isfinite().all(1)]
-    error = float(errors.median()) if len(errors) else 0.0
-    if error > _BOUND:
+    error = median_error(forced_logits(ranks, decoder, tokens)[:, model.sampled_ids], expected)
+    if error > BOUND:
         raise BackendError(
             f"the kernel failed its self-check on {model.plan.gpu.name}: its logits differ from PyTorch's by "
-            f"{error:.2g} of their spread, and {_BOUND} is allowed; please send us `monokernel doctor --report`"
+            f"{error:.2g} of their spread, and {BOUND} is allowed; please send us `monokernel doctor --report`"
         )
-    return SelfCheck(error, _BOUND, time.perf_counter() - start)
+    return SelfCheck(error, BOUND, time.perf_counter() - start)
 
 
 def check_equal_bits(ranks: Ranks, single: Decoder, multi: Decoder) -> None:
-    if not torch.equal(*(_logits(ranks, decoder, _tokens(ranks)).nan_to_num() for decoder in (single, multi))):
+    if not torch.equal(*(forced_logits(ranks, decoder, _tokens(ranks)).nan_to_num() for decoder in (single, multi))):
         raise BackendError(f"the multi-token kernel's logits are not the single-token one's on {ranks.plan.gpu.name}")
+
+
+def median_error(found: Tensor, expected: Tensor) -> float:
+    """Of rows of logits, relative to their spread. Rows that should not be finite don't count."""
+    errors = (found - expected).norm(dim=1) / (expected - expected.mean(1, keepdim=True)).norm(dim=1).clamp(min=1e-30)
+    errors = errors.nan_to_num(torch.inf)[expected.isfinite().all(1)]
+    return float(errors.median()) if len(errors) else 0.0
+
+
+def forced_logits(
+    ranks: Ranks, decoder: Decoder, tokens: list[int], prefill: Prefill | None = None, prefilled: int = 0
+) -> Tensor:
+    """The kernel's, after each token that is not `prefilled`. They are NaN from the first position that has any."""
+    vocab, caches = decoder.plan.spec.vocab, ranks.empty_caches(len(tokens))
+    job = Job(tokens, 1, Sampling(), vocab)
+    if prefill:
+        prefill.run(tokens[:prefilled], caches, 0, job.cancelled)
+    logits = torch.full((len(tokens) - prefilled, vocab), torch.nan, device=caches[0].device)
+    decoder.run([sequence := Sequence(job, caches, prefilled, vocab, logits)], strict=False)
+    logits[sequence.held - prefilled :] = torch.nan
+    return logits
 
 
 def _tokens(ranks: Ranks) -> list[int]:
@@ -63,12 +81,3 @@ def _sampled_logits(model: PackedModel, residuals: Tensor) -> Tensor:
     runs = torch.arange(spec.vocab, device=inputs.device)[model.sampled_ids] * inputs.shape[1] // spec.vocab
     # A matrix product here would leave cuBLAS holding a workspace for one more stream.
     return soft_cap(spec, torch.stack([(model.sampled_head * own[runs]).sum(1) for own in inputs.float()]))
-
-
-def _logits(ranks: Ranks, decoder: Decoder, tokens: list[int]) -> Tensor:
-    """NaN from the first position that has any."""
-    vocab, caches = decoder.plan.spec.vocab, ranks.empty_caches(len(tokens))
-    logits = torch.full((len(tokens), vocab), torch.nan, device=caches[0].device)
-    decoder.run([sequence := Sequence(Job(tokens, 1, Sampling(), vocab), caches, 0, vocab, logits)], strict=False)
-    logits[sequence.held :] = torch.nan
-    return logits

@@ -7,6 +7,7 @@ import torch
 
 from monokernel.backends.cuda import timing
 from monokernel.errors import BackendError, DeviceLostError
+from monokernel.model.memory import cache_bytes, kernel_bytes
 from monokernel.request import Sampling
 from tests.support.specs import changed, make_spec
 
@@ -128,6 +129,15 @@ def test_too_little_memory_is_refused_before_loading(layers, fix):
     spec = changed(SPEC, windows=(0,) * layers)
     with pytest.raises(BackendError, match=f"not enough GPU memory.*{fix}"):
         Rig(spec, EmulatorRuntime(memory_bytes=700 << 20), context=1 << 20)
+
+
+def test_the_default_context_is_all_that_fits_also_if_loading_takes_more_than_was_counted(monkeypatch):
+    fits = kernel_bytes(SPEC, 5120)
+    assert Rig(SPEC, EmulatorRuntime(), context=None).backend.context == SPEC.max_positions
+    runtime = EmulatorRuntime(memory_bytes=fits)
+    assert Rig(SPEC, runtime, context=None).backend.context == 5120
+    monkeypatch.setattr(runtime, "free_bytes", iter([fits, (192 << 20) + cache_bytes(SPEC, 3072)]).__next__)
+    assert Rig(SPEC, runtime, context=None).backend.context == 3072
 
 
 def test_a_profile_accounts_for_the_whole_token(rig):

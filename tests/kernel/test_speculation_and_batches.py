@@ -162,11 +162,11 @@ def test_a_lone_plain_request_takes_the_multi_token_kernel_only_for_what_prefill
     rig.backend.kernels.single.run([alone])
     for name, decoder in (("plain", rig.backend.kernels.single), ("multi", rig.backend.kernels.multi)):
 
-        def watched(arguments, name=name, kernel=decoder._kernel):
+        def watched(arguments, name=name, kernel=decoder._kernels[0]):
             launches.append((name, arguments.sequences[0].end))
             kernel(arguments)
 
-        monkeypatch.setattr(decoder, "_kernel", watched)
+        monkeypatch.setattr(decoder, "_kernels", [watched])
     assert answer(rig, plain)[0] == alone.tokens[length:]
     assert list(dict.fromkeys(launches)) == [(name, length + 5 * (name == "plain")) for name in builds]
 

@@ -80,16 +80,16 @@ def test_the_spec_that_is_sized_is_the_one_that_loads(spec, format, name):
 def test_the_refusal_names_the_need_what_is_free_and_a_format_that_fits(gpu):
     assert gpu(24, CODER) == (
         "M needs 65.6 GB of GPU memory in 16 bits with a context of 32,768 tokens, and The card has 24.0 GB free; "
-        "it would fit with --weights int4 (22.4 GB)"
+        "it would fit with --weights int4 (22.4 GB) or --gpus 4 on a machine with that many cards"
     )
     assert "--weights fp8" in gpu(40, CODER)
-    assert "no --weights or --context would" in gpu(48, OSS)
+    assert "no --weights or --context would" in gpu(4, OSS)
     assert gpu(79, OSS, context=131_072) is None
 
 
 @pytest.mark.parametrize("gigabytes", [64, 21])
 def test_each_suggestion_fits_and_no_longer_context_would(gpu, gigabytes):
-    fixes = gpu(gigabytes, CODER, "monokernel").partition("would fit with ")[2]
+    fixes = gpu(gigabytes, CODER, "monokernel").partition("would fit with ")[2].partition(" or --gpus")[0]
     assert re.findall(r"--\w+", fixes) == ["--weights", "--context"]
     for fix in fixes.split(" or "):
         given = dict(re.findall(r"--(\w+) (\w+)", fix))
@@ -99,7 +99,7 @@ def test_each_suggestion_fits_and_no_longer_context_would(gpu, gigabytes):
 
 
 def test_a_quantised_checkpoint_is_offered_no_other_format(gpu):
-    assert "no --weights" in gpu(24, replace(quantised_spec(CODER, "fp8"), head_format=None))
+    assert "would fit with --gpus 2" in gpu(24, replace(quantised_spec(CODER, "fp8"), head_format=None))
 
 
 @pytest.mark.parametrize(("spec", "backend"), [(QWEN, "pytorch"), (QWEN.with_attention(head_dim=288), "auto")])
@@ -174,12 +174,12 @@ def test_without_a_context_only_the_least_must_fit(gpu):
 
 @pytest.mark.parametrize(
     ("shape", "kv", "least"),
-    [("qwen3-coder-30b-a3b", "fp8", 90_000), ("qwen3-coder-30b-a3b", None, 49_000), ("devstral-small-2", None, 40_000)],
+    [("qwen3-coder-30b-a3b", "fp8", 90_000), ("qwen3-coder-30b-a3b", None, 49_000), ("glm-4.7-flash", None, 80_000)],
 )
 def test_the_loader_takes_the_longest_context_that_the_preflight_and_the_calculator_allow(gpu, shape, kv, least):
     spec, card = with_kv(SHAPES[shape], kv), find_card("4090")
     plan = multi_token(Plan(quantised_spec(spec, "int4"), preflight.probe()))
-    context, room = divide_memory(plan, None, card.memory_bytes)
+    context, room = divide_memory(plan.spec, plan, None, card.memory_bytes)
     assert least <= context < spec.max_positions
     assert Arena(plan.spec, [], torch.bfloat16).size(context) <= room
     for tokens, fits in ((context, True), (context + 256, False)):

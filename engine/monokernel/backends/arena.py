@@ -79,6 +79,9 @@ class Arena:
     def size(self, capacity: int) -> int:
         return self._layout(capacity).size
 
+    def widest_gap(self) -> int:
+        return max(end - start for start, end in self._gaps(self.extents))
+
     def place(self, extent: Extent, capacity: int, trims: Mapping[Extent, int]) -> None:
         """Gives this capacity to an extent that is new, parked or in the arena, and those in `trims` to others.
 

@@ -103,6 +103,8 @@ class Pool(Generic[T]):
                 break
             if each is not tenant and (spare := each.held - self._least_size(each)):
                 trims[each], room = self._least_capacity(each), room + spare
+        if not (tenant.held or trims or wanted) and arena.size(least) <= (gap := arena.widest_gap()):
+            room = gap  # A first token is not to wait while others make way for mere headroom.
         capacity = self._capacity(wanted or positions + max(_LEAST_HEADROOM * GRAIN, positions // _HEADROOM_SHARE))
         if arena.size(capacity) > room:
             capacities = range(least, capacity, GRAIN)

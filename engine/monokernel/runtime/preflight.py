@@ -85,8 +85,8 @@ def _check_gpu(
     if kernel and not spec.kv_format and (halved := placement.card_bytes(with_kv(wanted, "fp8"), context)) <= free:
         fixes.insert(0, f"--kv fp8 ({gigabytes(halved)})")
     cards = cards_needed(wanted, context, free, lambda each: not _kernel_refusal(wanted, each)) if kernel else None
-    if cards and placement.gpus < cards <= torch.cuda.device_count():
-        fixes.append(f"--gpus {cards}")
+    if cards and cards > placement.gpus:
+        fixes.append(f"--gpus {cards}" + " on a machine with that many cards" * (cards > torch.cuda.device_count()))
     fix = " or ".join(filter(None, fixes))
     fix = f"it would fit with {fix}" if fix else "no --weights or --context would make it fit"
     each_card = f" on each of {placement.gpus} GPUs" if placement.gpus > 1 else ""

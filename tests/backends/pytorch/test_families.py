@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from monokernel import Engine, Request
+from monokernel.backends import pool
 from monokernel.backends.base import Job
 from monokernel.backends.pytorch import packed
 from monokernel.backends.pytorch.backend import EagerBackend
@@ -68,6 +69,17 @@ def test_rejected_drafts_leave_no_trace(monkeypatch, case):
     assert answer(drafting, TEXT[:60], 40, speculate=True, prediction=prediction) == expected
     assert len(rows) < 25 and sum(rows) > 50, "drafts must have been both accepted and rejected"  # noqa: PT018
     assert torch.equal(*(recurrent_state(spec, each._cache.pool.idle[-1].caches[0]) for each in (plain, drafting)))
+
+
+@pytest.mark.parametrize("case", ["qwen3_5", "gemma3", "glm4_moe_lite"])
+def test_an_answer_is_the_same_in_a_cache_that_keeps_growing(monkeypatch, case):
+    spec, prompt = spec_of(case), TEXT[:10]
+    drafter = make_drafter(spec, vocab=spec.vocab) if packed.suits(spec, CPU) else None
+    backend = EagerBackend(RandomWeights(spec), 128, CPU, drafter=drafter)
+    expected = answer(backend, prompt, 50)
+    monkeypatch.setattr(pool, "GRAIN", 2)
+    assert answer(backend, prompt, 50, prefix_cache=False, speculate=True, prediction=expected[0]) == expected
+    assert 60 <= backend._cache.pool.idle[-1].capacity < 80
 
 
 @pytest.mark.parametrize("case", ["glm4_moe_lite", "qwen3_next", "phi3-longrope"])

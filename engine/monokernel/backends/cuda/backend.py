@@ -20,7 +20,7 @@ from .costs import DraftCosts, measure_costs
 from .decoder import Decoder
 from .drafter import PackedDrafter
 from .kernels import Kernels, compile_in_background
-from .memory import divide_memory
+from .memory import confirm_context, divide_memory
 from .plan import Plan, multi_token, plan_ranks
 from .prefill import Prefill
 from .profile import Profile
@@ -67,8 +67,8 @@ class KernelBackend:
         self.notes: list[str] = []
         multi_plan = self._plan_multi(drafter if speculate else None) if speculate or max_batch != 1 else plan
         step_tokens = multi_plan.step_tokens
+        asked = context
         context, room = divide_memory(weights.spec, multi_plan, context, min(card.free_bytes() for card in cards))
-        self.context: int = context
         self.max_batch = min(max_batch or DEFAULT_BATCH, step_tokens)
         # Both compile while the weights load.
         single_build = compile_in_background(plan, runtime)
@@ -92,6 +92,12 @@ class KernelBackend:
         kernels.tune(kernels.single)
         kernels.costs = costs or kernels.costs
         self._costs_known = self._costs_given = costs is not None or self.ngram_table is None
+        if (
+            not asked
+            and (less := confirm_context(multi_plan, context, min(each.free_bytes() for each in cards))) < context
+        ):
+            context, room = less, 0
+        self.context: int = context
         self.batch = Batch(kernels)
         pool = Pool[Conversation](
             plan.spec,

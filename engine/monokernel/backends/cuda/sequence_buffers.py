@@ -1,6 +1,7 @@
 """What one job keeps in device memory, beside its KV cache."""
 
 from collections.abc import Sequence
+from functools import cache
 from itertools import accumulate
 from typing import Any
 
@@ -13,7 +14,11 @@ from ..base import Job
 from ..ngram.proposer import LONGEST_MATCH, PRIOR_RATES, led
 from .arguments import IN_PROMPT, AcceptanceStats
 
-_PRIOR_STATS = bytes(AcceptanceStats(0, 0, 0, 0, (-1,) * 3, (-1,) * 8, PRIOR_RATES))
+
+@cache
+def _prior_stats(rates: tuple[int, ...]) -> bytes:
+    """Filling a struct's array from Python would delay every first token."""
+    return bytes(AcceptanceStats(0, 0, 0, 0, (-1,) * 3, (-1,) * 8, rates))
 
 
 class SequenceBuffers:
@@ -23,7 +28,7 @@ class SequenceBuffers:
         self._seen, self._bias = self._count(()), self._spread_bias()
         self._mask: Tensor | None = None
 
-        stats = AcceptanceStats.from_buffer_copy(_PRIOR_STATS)
+        stats = AcceptanceStats.from_buffer_copy(_prior_stats(PRIOR_RATES))
         stats.proposed_at, stats.shift = len(job.prompt), -len(job.prompt)
         parts: list[Any] = [led(job.prompt), led(job.prediction, job.prompt), np.frombuffer(bytes(stats), np.int32)]
         sizes = [len(parts[0]) + job.max_tokens, len(parts[1]), len(parts[2])]

@@ -10,6 +10,7 @@ from collections.abc import Generator, Sequence
 from functools import partial
 from threading import Event
 
+import numpy as np
 import torch
 
 from ..base import Tokens
@@ -49,7 +50,7 @@ class PrefillTurns:
     ) -> Generator[Tokens, None, None]:
         """Adds `text` up to `end` to the conversation, unless cancelled. It yields whenever others are to advance."""
         first = len(own.tokens)
-        ids = torch.tensor(text[first:end], device=own.caches[0].device)
+        ids = torch.from_numpy((~key if long_rope else key)[first:end].astype(np.int64)).to(own.caches[0].device)
         for start in range(first, end, self._prefill.chunk_tokens):
             if start > first:
                 yield Tokens(prefilled=start)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..errors import UnsupportedError
 from ..model.config import Config
 from ..model.families import read_spec
 from ..model.generation_config import Defaults
@@ -34,7 +35,10 @@ def open_subject(
 ) -> Subject:
     """`name` is what its drafter's config calls it."""
     source = locate(model, progress, revision)
-    check_format(format, read_spec(Config.read(source.folder / "config.json")).layer_format)
+    spec = read_spec(Config.read(source.folder / "config.json"))
+    if spec.lanes:
+        raise UnsupportedError("`learn` does not run a model with lanes, such as Laneformer; n-gram drafts need none")
+    check_format(format, spec.layer_format)
     source.fetch([*FILES, "generation_config.json"], "Downloading the tokenizer")
     codec, stored = Codec(source.folder), open_checkpoint(source)
     eos = Defaults.read(source.folder).eos | codec.eos

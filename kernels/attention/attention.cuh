@@ -96,20 +96,22 @@ DEVICE void attend_split(State& state, const Task<A, Tokens>& task, const MixerV
     if (A::kSinks) sinks = ptx::load_early<1>(vectors.sinks + task.head_of(warp()) / 2 * 2);
     current.template receive_head<true>(state, vectors, layer, own, node.position, task.head_of(warp()), task.kv_head(),
                                         kBundled || task.has_current());
-    current.query.store_as_operand(scratch<A>().queries[warp()]);
+    current.query.store_as_operand(Kv<A>{}, scratch<A>().queries[warp()]);
     if (kBundled && leads_node) current.template share<true>(scratch<A>().uncached[own]);
   }
   sync_consumers();
   float score = current.query.dot(current.key);
   if (leads_node) current.value.store(scratch<A>().own_values[kBundled ? warp() / A::kGroupHeads : 0]);
   if (leads_node && task.has_current() && task.first_head() % (A::kHeads / A::kKvHeads) == 0) {
-    current.key.store(cached.keys + (cached.root + node.rank) * A::kHeadDim);
-    current.value.store(cached.values + (cached.root + node.rank) * A::kHeadDim);
+    current.key.store(Kv<A>{}, cached.keys + cached.offset_of(node));
+    current.value.store(Kv<A>{}, cached.values + cached.offset_of(node));
   }
 
   Softmax<A, Tokens> softmax;
   if constexpr (kBundled) {
     sweep_bundle(state, task, cached, tile, softmax);
+  } else if constexpr (kKvOverlap && !A::kDrafts) {
+    sweep_overlapped(state, task, cached, node, tile, softmax);
   } else {
     sweep_alone(state, task, cached, node, tile, softmax);
   }

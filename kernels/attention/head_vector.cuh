@@ -1,5 +1,6 @@
 // One head's query, key or value, in one warp.
 #pragma once
+#include "attention/kv_format.cuh"
 #include "comm/mailbox.cuh"
 
 // In each stretch, a lane holds a pair of channels from each half of the head, so that RoPE needs no other lane. Lanes
@@ -78,11 +79,21 @@ struct HeadVector {
 
   DEVICE u32 pair(int i) const { return Half::pack(at[2 * i], at[2 * i + 1]); }
   DEVICE void store(u16* to) const { UNROLL for (int i = 0; i < kPairs; i++) view<u32>(to + channel(i)) = pair(i); }
+  // Every use of a key or a value comes after this, so it is the same whether it is new, an ancestor's or cached.
+  template <class Format>
+  DEVICE void round(Format) {
+    UNROLL for (float& value : at) value = Format::round(value);
+  }
+  template <class Format>
+  DEVICE void store(Format, typename Format::Code* to) const {
+    UNROLL for (int i = 0; i < kPairs; i++) Format::store_pair(to + channel(i), at[2 * i], at[2 * i + 1]);
+  }
   // With the two middle words of every four swapped, as the weights are.
-  DEVICE void store_as_operand(u16* to) const {
+  template <class Format>
+  DEVICE void store_as_operand(Format, u16* to) const {
     UNROLL for (int i = 0; i < kPairs; i++) {
-      const int at = channel(i);
-      view<u32>(to + (at & ~6) + (at & 2) * 2 + (at & 4) / 2) = pair(i);
+      const int own = channel(i);
+      view<u32>(to + (own & ~6) + (own & 2) * 2 + (own & 4) / 2) = Format::Operand::pack(at[2 * i], at[2 * i + 1]);
     }
   }
 };

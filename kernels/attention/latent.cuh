@@ -20,18 +20,21 @@ struct LatentHeads {
 
   static DEVICE void query(State& state, const MixerVectors<A>&, int layer, int node, int position, int head, u16* to) {
     turned(state, query_of<A>(state, node, head) + A::kPlainDim, layer, node, position)
-        .store_as_operand(to + A::kValueDim);
+        .store_as_operand(Kv<A>{}, to + A::kValueDim);
     const u32* absorbed = mixer_buffers<A>(state, node).absorbed + head * A::kValueDim;
-    Latent::received(state, absorbed, mixer_tag<A>(state, node)).store_as_operand(to);
+    Latent::received(state, absorbed, mixer_tag<A>(state, node)).store_as_operand(Kv<A>{}, to);
   }
   static DEVICE void cached(State& state, const MixerVectors<A>& vectors, int layer, int node, int position, int, int,
-                            u16* to) {
+                            KvCode<A>* to) {
     const u32* from = mixer_buffers<A>(state, node).qkv + A::Qkv::kRows - A::kHeadDim;
     const auto norm = Latent::load(vectors.k_norm);
     Latent latent = Latent::received(state, from, mixer_tag<A>(state, node));
     latent.normalise(norm, A::kLatentEps);
-    latent.store(to);
-    turned(state, from + A::kValueDim, layer, node, position).store(to + A::kValueDim);
+    latent.round(Kv<A>{});
+    latent.store(Kv<A>{}, to);
+    Turned rest = turned(state, from + A::kValueDim, layer, node, position);
+    rest.round(Kv<A>{});
+    rest.store(Kv<A>{}, to + A::kValueDim);
   }
 
  private:

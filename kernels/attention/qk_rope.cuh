@@ -52,6 +52,13 @@ struct HeadFinisher {
     if (A::kVNorm && part == kValue) vector.scale(vector.inverse_rms(A::kRmsEps));
     if (part < kValue) vector.turn(positional.angles);
     if (A::kQueryGrowth && part == kQuery) vector.scale(positional.query_factor);
+    if constexpr (A::kCentredPairs > 0) {  // See monokernel/model/kv.py.
+      UNROLL for (int i = 0; i < 2 * Vector::kPairs; i++) {
+        const int pair = Vector::channel(i / 4 * 2) + i % 2;
+        if (part == kKey && pair >= A::kHeadDim / 2 - A::kCentredPairs) vector.at[i] -= bias.at(i);
+      }
+    }
+    if (part != kQuery) vector.round(Kv<A>{});
   }
 };
 
@@ -89,12 +96,12 @@ struct NewToken {
   // Leaves the key and the value for the node's descendants. In a bundle its ancestors weigh the value by 0, which
   // would not hide a NaN, so such a value spoils the key instead.
   template <bool Bundled>
-  DEVICE void share(u16 (&to)[2][A::kHeadDim]) const {
+  DEVICE void share(KvCode<A> (&to)[2][A::kHeadDim]) const {
     float zero = 0;
     UNROLL for (int i = 0; i < 4; i++) zero += half_at(Words<2>{value.pair(0), value.pair(1)}, i) * 0;
     const bool spoilt = Bundled && ptx::warp_any(zero != 0);
     const float nan = ptx::from_bits(~0u);
-    (spoilt ? Vector{{nan, nan, nan, nan}} : key).store(to[0]);
-    (spoilt ? Vector{} : value).store(to[1]);
+    (spoilt ? Vector{{nan, nan, nan, nan}} : key).store(Kv<A>{}, to[0]);
+    (spoilt ? Vector{} : value).store(Kv<A>{}, to[1]);
   }
 };

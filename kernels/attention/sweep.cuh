@@ -30,6 +30,24 @@ DEVICE void sweep_alone(const State& state, const Task<A, Tokens>& task, const C
   }
 }
 
+// The same sums. Keys and values each give their registers to the next tile's as soon as they have been used, so a tile
+// waits for memory once and not twice.
+template <class A, int Tokens>
+DEVICE void sweep_overlapped(const State& state, const Task<A, Tokens>& task, const Cached<A>& cached, const Node& node,
+                             Tile<A, Tokens>& tile, Softmax<A, Tokens>& softmax) {
+  const int stride = kWarps * task.schedule.splits;
+  ROLLED for (int index = task.first_tile(state); index < task.tiles(); index += stride) {
+    const bool more = index + stride < task.tiles();
+    prefetch_tile(task, cached, index + kTilesAhead * stride);
+    tile.patch_keys(cached, index, node);
+    const Words<2> weights = softmax.template score<false>(tile, node.position - cached.position(index, 0));
+    if (more) tile.load_keys(cached, index + stride);
+    tile.patch_values(cached, index, node);
+    softmax.accumulate(tile, weights);
+    if (more) tile.load_values(cached, index + stride);
+  }
+}
+
 // Tree attention. A tile of cached positions serves every column at once. One that reaches the root is taken once for
 // each path down the tree, deepest first, by the columns on that path that have not had it yet.
 template <class A, int Tokens>

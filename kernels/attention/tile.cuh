@@ -3,26 +3,30 @@
 // Scores are queries x keys, so lane (g, t) ends with column g's scores at positions 2t, 2t + 1, 2t + 8 and 2t + 9.
 // That is just the second operand of values^T x weights^T, so the weights never change lanes.
 #pragma once
+#include "attention/cache.cuh"
 #include "attention/merge.cuh"
+
+template <class A>
+constexpr int kQueryPitch = A::kHeadDim + (Kv<A>::kFp8 ? 8 : 32);  // Padded against bank conflicts.
 
 template <class A, bool = A::kWide>
 struct AttentionScratch {
   static constexpr int kColumns = Task<A, kStepTokens>::kColumns;
   static_assert(A::kHeadDim % kPartColumns == 0 && A::kHeadDim <= 128 && kColumns <= lesser(8, kWarps), "see the plan");
-  alignas(16) u16 queries[kColumns][A::kHeadDim + 32];          // Padded against bank conflicts,
-  alignas(16) float output[kWarps][kColumns][A::kHeadDim + 4];  // as is this.
+  alignas(16) u16 queries[kColumns][kQueryPitch<A>];
+  alignas(16) float output[kWarps][kColumns][A::kHeadDim + 4];  // Padded too.
   alignas(16) float max_score[kColumns][kWarps];
   alignas(16) float denominator[kColumns][kWarps];
   alignas(16) u16 own_values[kBundleNodes<A, kStepTokens>][A::kHeadDim];  // By member.
-  alignas(16) u16 uncached[kStepTokens][2][A::kHeadDim];                  // Ancestors' keys and values, by node.
+  alignas(16) KvCode<A> uncached[kStepTokens][2][A::kHeadDim];            // Ancestors' keys and values, by node.
 };
 
 // See attention/wide.cuh.
 template <class A>
 struct AttentionScratch<A, true> {
-  alignas(16) u16 queries[A::kGroupHeads][A::kHeadDim + 32];
+  alignas(16) u16 queries[A::kGroupHeads][kQueryPitch<A>];
   Floats<4> scores[2][kWarps][32];  // Of a round's tiles, by lane. Two sets, so that a round costs one barrier.
-  alignas(16) u16 uncached[kStepTokens][A::kCacheParts][A::kHeadDim];
+  alignas(16) KvCode<A> uncached[kStepTokens][A::kCacheParts][A::kHeadDim];
 };
 
 template <class A>
@@ -31,60 +35,50 @@ DEVICE AttentionScratch<A>& scratch() {
   return view<AttentionScratch<A>>(shared().attention);
 }
 
-// One KV head of one layer, as a node sees it.
-template <class A>
-struct Cached {
-  u16* keys;
-  u16* values;
-  int first;
-  int root;  // Positions from here are a draft's ancestors, which are in AttentionScratch instead.
+DEVICE int position_in_tile(int i) { return lane() % 4 * 2 + i % 2 + i / 2 * 8; }
 
-  DEVICE Cached(const State& state, const Node& node, const Schedule<A>& schedule, int layer, int head)
-      : first(schedule.first), root(node.root_position()) {
-    const Sequence& sequence = state.launch.sequences[node.sequence];
-    const u64 head_values = static_cast<u64>(sequence.context + A::kDrafts * kMaxStepTokens) * A::kHeadDim;
-    u16* cache = A::kDrafts ? sequence.draft_cache : stack_in<A>(sequence.cache, sequence.context);
-    keys = cache + (layers_before<typename A::Stack>(layer) * A::kCacheParts * A::kKvHeads + head) * head_values;
-    values = keys + (A::kCacheParts - 1) * A::kKvHeads * head_values;  // A latent serves as both.
-  }
-  DEVICE int position(int tile, int within) const { return first + tile * kTilePositions + within; }
-  // Positions that are not cached repeat the last that is: what lies there might not be a number.
-  template <int Tokens>
-  DEVICE u32 offset(int tile, int within) const {
-    return lesser(position(tile, within), Tokens == 1 && !A::kWide ? root - 1 : greater(root - 1, 0)) * A::kHeadDim;
-  }
-  DEVICE bool reaches_root(int tile) const { return position(tile, kTilePositions - 1) >= root; }
+// A lane's share of one position's key or value: `Channels` in each of `Parts` parts. In FP8, neighbouring parts share
+// a load, so that it still brings up to 16 bytes. That only changes which channels count as which part.
+template <class A, int Parts, int Channels>
+struct Row {
+  static constexpr int kRun = !Kv<A>::kFp8 || Parts % 2 ? 1 : Channels == 8 || Parts % 4 ? 2 : 4;  // Parts in a load.
+  static constexpr int kLaneChannels = kRun * Channels, kWords = kLaneChannels * sizeof(KvCode<A>) / 4;
+  Words<kWords> runs[Parts / kRun];
 
-  template <int Tokens>
-  DEVICE void prefetch(int tile) const {
-    UNROLL for (int channel = 0; channel < A::kHeadDim; channel += 64) {
-      ptx::prefetch_line((lane() < 16 ? keys : values) + offset<Tokens>(tile, lane() % 16) + channel);
-    }
+  // From the lane's first.
+  static DEVICE constexpr int channel(int part) { return part / kRun * kRun * kPartColumns + part % kRun * Channels; }
+  DEVICE void load(const KvCode<A>* from) {
+    UNROLL for (int i = 0; i < Parts / kRun; i++) runs[i] = ptx::load_relaxed<kWords>(from + channel(i * kRun));
+  }
+  DEVICE void read(const KvCode<A>* from) {
+    UNROLL for (int i = 0; i < Parts / kRun; i++) runs[i] = view<Words<kWords>>(from + channel(i * kRun));
+  }
+  // The part's channels 4n to 4n + 3, as operands.
+  DEVICE Words<2> quad(int part, int n = 0) const {
+    return Kv<A>::quad(runs[part / kRun], part % kRun * Channels / 4 + n);
   }
 };
-
-DEVICE int position_in_tile(int i) { return lane() % 4 * 2 + i % 2 + i / 2 * 8; }
 
 // `Parts` of a tile's channels, from `channel`.
 template <class A, int Tokens, int Parts = A::kHeadDim / kPartColumns>
 struct Tile {
-  Words<4> keys[2][Parts];    // Positions g and g + 8; channels from 8t in each part.
-  Words<2> values[4][Parts];  // The lane's four positions; channels from 4g in each part.
+  using Keys = Row<A, Parts, 8>;
+  using Values = Row<A, Parts, 4>;
+  Keys keys[2];      // Positions g and g + 8, shared out by t.
+  Values values[4];  // The lane's four positions, shared out by g.
+
+  static DEVICE int first_of_keys() { return lane() % 4 * Keys::kLaneChannels; }
+  static DEVICE int first_of_values() { return lane() / 4 * Values::kLaneChannels; }
 
   DEVICE void load_keys(const Cached<A>& cached, int tile, int channel = 0) {
     UNROLL for (int i = 0; i < 2; i++) {
-      const u16* row =
-          cached.keys + cached.template offset<Tokens>(tile, lane() / 4 + 8 * i) + lane() % 4 * 8 + channel;
-      UNROLL for (int part = 0; part < Parts; part++) keys[i][part] = ptx::load_relaxed<4>(row + part * kPartColumns);
+      keys[i].load(cached.keys + cached.template offset<Tokens>(tile, lane() / 4 + 8 * i) + first_of_keys() + channel);
     }
   }
   DEVICE void load_values(const Cached<A>& cached, int tile, int channel = 0) {
     UNROLL for (int i = 0; i < 4; i++) {
-      const u16* row =
-          cached.values + cached.template offset<Tokens>(tile, position_in_tile(i)) + lane() / 4 * 4 + channel;
-      UNROLL for (int part = 0; part < Parts; part++) {
-        values[i][part] = ptx::load_relaxed<2>(row + part * kPartColumns);
-      }
+      values[i].load(cached.values + cached.template offset<Tokens>(tile, position_in_tile(i)) + first_of_values() +
+                     channel);
     }
   }
 
@@ -92,38 +86,33 @@ struct Tile {
   DEVICE void patch_keys(const Cached<A>& cached, int tile, const Node& node, int channel = 0) {
     if (node.depth == 0 || !cached.reaches_root(tile)) return;
     UNROLL for (int i = 0; i < 2; i++) {
-      patch(keys[i], node, cached.position(tile, lane() / 4 + 8 * i) - cached.root, 0, lane() % 4 * 8 + channel);
+      patch(keys[i], node, cached.position(tile, lane() / 4 + 8 * i) - cached.root, 0, first_of_keys() + channel);
     }
   }
   DEVICE void patch_values(const Cached<A>& cached, int tile, const Node& node, int channel = 0) {
     if (node.depth == 0 || !cached.reaches_root(tile)) return;
     UNROLL for (int i = 0; i < 4; i++) {
       patch(values[i], node, cached.position(tile, position_in_tile(i)) - cached.root, A::kCacheParts - 1,
-            lane() / 4 * 4 + channel);
+            first_of_values() + channel);
     }
   }
 
   // As in a GEMV, the operand's upper half holds half of a part's channels and its lower half the rest.
   DEVICE void multiply_keys(Floats<4> (&dots)[2][2], int channel = 0) const {
     const u16* query =
-        scratch<A>().queries[lesser(lane() / 4, Task<A, Tokens>::kColumns - 1)] + lane() % 4 * 8 + channel;
+        scratch<A>().queries[lesser(lane() / 4, Task<A, Tokens>::kColumns - 1)] + first_of_keys() + channel;
     UNROLL for (int part = 0; part < Parts; part++) {
-      const auto q = view<Words<4>>(query + part * kPartColumns);
+      const auto q = view<Words<4>>(query + Keys::channel(part));
       UNROLL for (int i = 0; i < 2; i++) {
-        UNROLL for (int j = 0; j < 2; j++) {
-          const Words<4>& k = keys[i][part];
-          Half::mma(dots[i][j], q, {k.at[2 * j], k.at[2 * j + 1]});
-        }
+        UNROLL for (int j = 0; j < 2; j++) Kv<A>::Operand::mma(dots[i][j], q, keys[i].quad(part, j));
       }
     }
   }
 
  private:
-  template <int N>
-  static DEVICE void patch(Words<N> (&parts)[Parts], const Node& node, int depth, int which, int channel) {
-    if (depth < 0) return;
-    const u16* from = scratch<A>().uncached[node.ancestor(lesser(depth, node.depth - 1))][which] + channel;
-    UNROLL for (int part = 0; part < Parts; part++) parts[part] = view<Words<N>>(from + part * kPartColumns);
+  template <class Own>
+  static DEVICE void patch(Own& row, const Node& node, int depth, int which, int channel) {
+    if (depth >= 0) row.read(scratch<A>().uncached[node.ancestor(lesser(depth, node.depth - 1))][which] + channel);
   }
 };
 
@@ -145,6 +134,8 @@ DEVICE float highest(float top, const Floats<4>& scores) {
 template <class A, int Tokens, int Parts = A::kHeadDim / kPartColumns>
 struct Softmax {
   static constexpr int kColumns = Task<A, Tokens>::kColumns;
+  using Operand = typename Kv<A>::Operand;
+  using Values = typename Tile<A, Tokens, Parts>::Values;
   float max_score = kNothing;       // The running maximum of column g.
   float denominator = 0;            // Of column g, at this lane's positions.
   Floats<4> output[Parts][2] = {};  // Columns 2t and 2t + 1 of one channel, then of the next.
@@ -168,7 +159,7 @@ struct Softmax {
   DEVICE Words<2> weigh(Floats<4> scores, bool none = false) {
     UNROLL for (float& weight : scores.at) weight = none ? 0 : ptx::exp2(weight - max_score);
     denominator += tree_sum<4>(scores.at);
-    return {Half::pack(scores.at[0], scores.at[1]), Half::pack(scores.at[2], scores.at[3])};
+    return {Operand::pack(scores.at[0], scores.at[1]), Operand::pack(scores.at[2], scores.at[3])};
   }
   DEVICE void pool_denominator() {
     UNROLL for (int mask = 1; mask < 4; mask *= 2) denominator += ptx::shuffle_xor(denominator, mask);
@@ -177,10 +168,10 @@ struct Softmax {
   DEVICE void accumulate(const Tile<A, Tokens, Parts>& tile, Words<2> weights) {
     UNROLL for (int part = 0; part < Parts; part++) {
       UNROLL for (int j = 0; j < 2; j++) {
-        const auto v = [&](int i) { return tile.values[i][part].at[j]; };
+        const auto v = [&](int i) { return tile.values[i].quad(part).at[j]; };
         const Words<4> transposed = {ptx::low_halves(v(0), v(1)), ptx::high_halves(v(0), v(1)),
                                      ptx::low_halves(v(2), v(3)), ptx::high_halves(v(2), v(3))};
-        Half::mma(output[part][j], transposed, weights);
+        Operand::mma(output[part][j], transposed, weights);
       }
     }
   }
@@ -191,7 +182,7 @@ struct Softmax {
       const int column = lane() % 4 * 2 + i;
       if (column >= kColumns) continue;
       UNROLL for (int part = 0; part < Parts; part++) {
-        view<Floats<4>>(to.output[warp()][column] + part * kPartColumns + lane() / 4 * 4) = {
+        view<Floats<4>>(to.output[warp()][column] + Values::channel(part) + lane() / 4 * Values::kLaneChannels) = {
             output[part][0].at[i], output[part][0].at[2 + i], output[part][1].at[i], output[part][1].at[2 + i]};
       }
     }

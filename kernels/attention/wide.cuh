@@ -12,11 +12,11 @@ struct WideHeads {
 
   static DEVICE void query(State& state, const MixerVectors<A>& vectors, int layer, int node, int position, int head,
                            u16* to) {
-    prepared(state, vectors, layer, node, position, kQuery, head).store_as_operand(to);
+    prepared(state, vectors, layer, node, position, kQuery, head).store_as_operand(Kv<A>{}, to);
   }
   static DEVICE void cached(State& state, const MixerVectors<A>& vectors, int layer, int node, int position, int head,
-                            int which, u16* to) {
-    prepared(state, vectors, layer, node, position, kKey + which, head).store(to);
+                            int which, KvCode<A>* to) {
+    prepared(state, vectors, layer, node, position, kKey + which, head).store(Kv<A>{}, to);
   }
 
  private:
@@ -93,6 +93,7 @@ DEVICE void sweep_rounds(const State& state, const Task<A, Tokens>& task, const 
 template <class A, int Tokens, int Parts>
 DEVICE void publish_channels(const State& state, const Task<A, Tokens>& task, int channel, bool owns,
                              Softmax<A, Tokens, Parts>& softmax) {
+  using Values = typename Tile<A, Tokens, Parts>::Values;
   softmax.pool_denominator();
   const float denominator = softmax.denominator == 0 ? 1 : softmax.denominator;  // A long split may be empty.
   Split<A>& to = split_mailbox(state, task.node, task.schedule, task.split);
@@ -100,11 +101,11 @@ DEVICE void publish_channels(const State& state, const Task<A, Tokens>& task, in
   UNROLL for (int i = 0; i < 2; i++) {
     const int column = lane() % 4 * 2 + i;
     const float scale = ptx::divide(1, ptx::shuffle(denominator, column * 4));
-    u32* words = to.output + (task.head_of(column) * A::kValueDim + channel + lane() / 4 * 4) / 2;
+    u32* words = to.output + (task.head_of(column) * A::kValueDim + channel + lane() / 4 * Values::kLaneChannels) / 2;
     UNROLL for (int n = 0; n < 2 * Parts; n++) {
       const Floats<4>& sums = softmax.output[n / 2][n % 2];
       const u32 word = pair_word(sums.at[i] * scale, sums.at[2 + i] * scale);
-      if (owns && column < A::kGroupHeads) publish(words + n / 2 * kPartColumns / 2 + n % 2, word, tag);
+      if (owns && column < A::kGroupHeads) publish(words + Values::channel(n / 2) / 2 + n % 2, word, tag);
     }
   }
   const float lse = softmax.max_score + ptx::log2(denominator);
@@ -126,9 +127,9 @@ DEVICE void attend_wide_split(State& state, const Task<A, Tokens>& task, const M
   sync_consumers();
 
   if (task.has_current() && task.first_head() % (A::kHeads / A::kKvHeads) == 0) {
-    constexpr int kPieces = A::kHeadDim / 8;
-    const int which = ptx::thread() / kPieces, channel = ptx::thread() % kPieces * 8;
-    u16* to = (which ? cached.values : cached.keys) + (cached.root + child.rank) * A::kHeadDim + channel;
+    constexpr int kChannels = 16 / sizeof(KvCode<A>), kPieces = A::kHeadDim / kChannels;
+    const int which = ptx::thread() / kPieces, channel = ptx::thread() % kPieces * kChannels;
+    KvCode<A>* to = (which ? cached.values : cached.keys) + cached.offset_of(child) + channel;
     if (which < A::kCacheParts) view<Words<4>>(to) = view<Words<4>>(scratch<A>().uncached[task.node][which] + channel);
   }
   Softmax<A, Tokens, kParts> softmax;

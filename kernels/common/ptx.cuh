@@ -104,6 +104,13 @@ DEVICE float widen_f16(u16 half) {
   asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(half));
   return x;
 }
+// Two E4M3 codes as a pair of FP16s, the low byte's in the low half. Ampere lacks it.
+constexpr bool kWidensE4m3 = __CUDA_ARCH__ >= 890;
+DEVICE u32 widen_e4m3(u16 codes) {
+  u32 pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(codes));
+  return pair;
+}
 
 // Tensor cores: c[16 x 8] += a[16 x 16] * b[16 x 8]. With g = lane / 4 and t = lane % 4, a lane holds
 //   a: rows g, g + 8, g, g + 8 of the column pairs t, t, t + 4, t + 4

@@ -1,6 +1,7 @@
 // Ends a step by verifying its tree: chooses a sequence's next token and, while that is one of the drafts, the one
 // after. Each is sampled just as without drafts, so they can't change the text.
 #pragma once
+#include "attention/cache.cuh"
 #include "delta_net/commit.cuh"
 #include "sampling/sample.cuh"
 #include "speculate/drafter/taps.cuh"
@@ -39,24 +40,6 @@ DEVICE int find_draft(int parent, int token) {
 }
 DEVICE u32 count_predicted(int root) {
   return ptx::warp_add(score_of_lanes_draft([&](const Node& node) { return node.sequence == root && node.predicted; }));
-}
-
-// Moves an accepted draft's keys and values to its position. Warp 0 does it, so that the argmax for the token after the
-// draft orders this before the next step's reads.
-template <class A>
-DEVICE void compact_cache(const State& state, const Sequence& sequence, const Node& node) {
-  constexpr int kHeadDim = A::kHeadDim, kPieces = kHeadDim / 8;
-  constexpr int kAll = A::Stack::kCount * A::kCacheParts * A::kKvHeads * kPieces;
-  if (node.rank == node.depth || state.warp != 0) return;
-  // Lanes that left this loop at different times would cost the whole kernel its proof that they run together.
-  ROLLED for (int first = ptx::block() * 32; first < kAll; first += kBlocks * 32) {
-    const int i = first + lane();
-    const u64 row = static_cast<u64>(i / kPieces) * sequence.context + node.position;
-    u16* to = stack_in<A>(sequence.cache, sequence.context) + row * kHeadDim + i % kPieces * 8;
-    Words<4> piece = {};
-    ptx::load_relaxed_if(i < kAll, piece, to + (node.rank - node.depth) * kHeadDim);
-    if (i < kAll) view<Words<4>>(to) = piece;
-  }
 }
 
 // Returns whether the launch must end.

@@ -59,6 +59,8 @@ inline float widen_f16(u16 half) {
   if ((half & 0x7C00) == 0) return from_bits(sign | bits((half & 0x3FF) * 0x1p-24f));
   return from_bits(sign | (rest + ((half & 0x7C00) == 0x7C00 ? 224 << 23 : 112 << 23)));
 }
+constexpr bool kWidensE4m3 = false;  // As on Ampere, whose way is the longer one.
+u32 widen_e4m3(u16 codes);
 
 inline u32 mask_and_set(u32 x, u32 mask, u32 set) { return (x & mask) | set; }
 inline u32 fma_bf16(u32 a, u32 b, u32 c) {

@@ -8,10 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..model.formats import ENCODINGS
 from ..options import Progress
 from ..reference.experts import mix_experts
 from ..reference.model import add_attention, add_mlp, embed, project, rms_norm
 from ..weights.base import Layer, QuantisedWeights, Weights, dtype_of
+from ..weights.formats.banded import Coded, bands_of
 from ..weights.formats.matrix import Quantised
 from .mixers import Mixers, Slots
 
@@ -19,32 +21,43 @@ EXPERTS_TOGETHER = 16
 
 
 class _Stack:
-    """Like matrices. Quantised ones stay as small as the kernel holds them, and are expanded at each use."""
+    """Like matrices. Quantised ones stay small, and are expanded at each use."""
+
+    def __init__(self, matrices: Sequence[Tensor | Coded]) -> None:
+        self._bands = [_Band(like) for like in zip(*map(bands_of, matrices), strict=True)]
+
+    def take(self, ids: Tensor | slice, dtype: torch.dtype) -> Tensor:
+        bands = [band.take(ids, dtype) for band in self._bands]
+        return torch.cat(bands, 1) if len(bands) > 1 else bands[0]
+
+
+class _Band:
+    """Their rows that have one format. Codes of 4 bits share a byte."""
 
     def __init__(self, matrices: Sequence[Tensor | Quantised]) -> None:
         first = matrices[0]
-        self._format = first.format if isinstance(first, Quantised) else None
-        self._columns = (first.codes if isinstance(first, Quantised) else first).shape[1]
+        self._like = first.take_rows(torch.arange(0)) if isinstance(first, Quantised) else None
+        self._columns = first.shape[1]
+        self._nibbles = self._like is not None and ENCODINGS[self._like.format].bits == 4
         self._parts = [torch.stack(like) for like in zip(*map(self._pack, matrices), strict=True)]
 
     def _pack(self, matrix: Tensor | Quantised) -> list[Tensor]:
         if isinstance(matrix, Tensor):
             return [matrix]
-        codes = matrix.codes
-        if self._format != "fp8":
+        codes, *others = matrix.parts
+        if self._nibbles:
             low, high = F.pad(codes, (0, self._columns % 2)).chunk(2, 1)
             codes = low | high << 4
-        return [codes, matrix.scales, *([] if matrix.zeros is None else [matrix.zeros])]
+        return [codes, *others]
 
     def take(self, ids: Tensor | slice, dtype: torch.dtype) -> Tensor:
         chosen = [part[ids] for part in self._parts]
-        if self._format is None:
-            return chosen[0]
-        codes, scales, *zeros = (part.flatten(0, 1) for part in chosen)
-        if self._format != "fp8":
+        if self._like is None:
+            return chosen[0].to(dtype)
+        codes, *others = (part.flatten(0, 1) for part in chosen)
+        if self._nibbles:
             codes = torch.cat([codes & 15, codes >> 4], 1)[:, : self._columns]
-        plain = Quantised(self._format, codes, scales, *zeros).dequantise().to(dtype)
-        return plain.view(len(chosen[0]), -1, self._columns)
+        return self._like.with_parts([codes, *others]).dequantise(dtype).view(len(chosen[0]), -1, self._columns)
 
 
 class BatchedModel:

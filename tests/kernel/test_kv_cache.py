@@ -61,9 +61,9 @@ def begun(rig, job, prefilled, capacity):
     cache = torch.full(cache_shape(rig.spec, capacity), -1, dtype=torch.int16, device=device).view(dtype)
     recurrent_state(rig.spec, cache).zero_()
     if prefilled:
-        rig.backend.prefill.run(job.prompt[:prefilled], cache, 0, job.cancelled)
+        rig.backend.prefill.run(job.prompt[:prefilled], [cache], 0, job.cancelled)
     logits = torch.full((len(job.prompt) + job.max_tokens - 1 - prefilled, rig.spec.vocab), torch.nan, device=device)
-    return Sequence(job, cache, prefilled, rig.spec.vocab, logits), logits
+    return Sequence(job, [cache], prefilled, rig.spec.vocab, logits), logits
 
 
 @pytest.mark.parametrize(("first", "count"), [(0, 3), (42, 4), (62, 3), (306, 4)], ids=str)
@@ -75,17 +75,18 @@ def test_logits_are_the_references_from_the_same_cache(rig, monkeypatch, first, 
     """
     tokens, device = random_tokens(rig.spec, first + count), rig.runtime.device
     sequence, found = begun(rig, rig.job(tokens, 1), first, len(tokens))
-    state = recurrent_state(rig.spec, sequence.cache).clone()
+    cache = sequence.cache
+    state = recurrent_state(rig.spec, cache).clone()
     rig.backend.kernels.single.run([sequence])
-    recurrent_state(rig.spec, sequence.cache).copy_(state)
+    recurrent_state(rig.spec, cache).copy_(state)
     stored = []
 
-    def compare(cache, start, new):
-        stored.append((read_positions(cache, start, start + count).float(), as_stored(new, cache).float()))
+    def compare(view, start, new):
+        stored.append((read_positions(view, start, start + count).float(), as_stored(new, view).float()))
 
     monkeypatch.setattr(attention, "write_positions", compare)
-    model = Model(Widened(rig.weights, sequence.cache.dtype), device, torch.float32, len(tokens))
-    expected = model.logits(model.forward(torch.tensor(tokens[first:], device=device), sequence.cache, first))
+    model = Model(Widened(rig.weights, cache.dtype), device, torch.float32, len(tokens))
+    expected = model.logits(model.forward(torch.tensor(tokens[first:], device=device), cache, first))
     assert ((found - expected).norm(dim=-1) / expected.norm(dim=-1)).max() < 2 * TOLERANCE[rig.spec.dtype]
     assert len(stored) == sum(layer.mixer.cached_values > 0 for layer in rig.spec.layers)
     for own, other in stored:

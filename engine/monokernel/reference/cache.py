@@ -119,6 +119,9 @@ def copy_prefix(spec: ModelSpec, source: Tensor, target: Tensor, length: int) ->
 
     A position has the same slot in both, since a ring wraps only at its full size.
     """
+    if source.ndim > 1 and target.ndim > 1:  # Making views would take far longer, before a first token.
+        target[..., :length, :] = source[..., :length, :]
+        return
     if spec.state_values:
         recurrent_state(spec, target).copy_(recurrent_state(spec, source))
     for own, other in zip(*(stacked_positions(spec, cache).values() for cache in (target, source)), strict=True):

@@ -1,6 +1,5 @@
 """Fits the kernel to a model and a GPU. Pure arithmetic: static assertions in the kernel check its byte counts."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -19,10 +18,10 @@ from .mixers import AnyMixer
 from .probe import Gpu
 from .profile import stages_of
 from .shapes import Grid, Matrix, halves_of, round_up, tile_k
+from .streams import STREAM_ALIGNMENT, Streams
 from .support import drafter_obstacle, obstacle
 from .tuning import Tuning, tuning_for
 
-STREAM_ALIGNMENT = 256
 _TAG_BYTES = 3  # Of State::tags. A mixer or an FFN that some layers lack takes one.
 _LEAST_RING_BYTES = 40 * 1024  # The largest round of a GEMV, and a slot.
 
@@ -130,8 +129,7 @@ class Plan:
     @property
     def stream_bytes(self) -> int:
         """With the experts."""
-        layers = sum(count * self.kinds[index].packed_bytes for index, count in Counter(self.schedule).items())
-        return layers + self.head.packed_bytes(self.blocks) + self._stream_padding
+        return Streams(self).total_bytes
 
     @cached_property
     def draft_kind(self) -> LayerKind:

@@ -17,9 +17,10 @@ from ...reference.model import rounded
 from ..ngram import proposer, table
 from . import arguments, records
 from .kinds import constant, declare
-from .plan import STREAM_ALIGNMENT, Plan
+from .plan import Plan
 from .rope import RopeLayout
 from .shapes import TILE_ROWS
+from .streams import STREAM_ALIGNMENT
 from .tuning import KERNEL_SETTINGS
 
 # Left to itself, the compiler might fuse a multiplication and an addition in one copy of a stage and not in another.

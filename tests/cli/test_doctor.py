@@ -49,6 +49,12 @@ def test_without_a_gpu_it_names_the_fallback_and_the_fix(cli, nvidia_smi):
     assert {"torch", "CuPy", "Driver"} <= found.keys()
 
 
+def test_it_fails_where_it_cannot_check_the_gpus_that_were_asked_for(cli, nvidia_smi):
+    run = cli("doctor", "--gpus", 2)
+    assert run.status == 1
+    assert re.match("FAILED: .*no NVIDIA GPU", rows(run)["Cards"])
+
+
 def test_it_sees_a_card_that_torch_cannot_use(cli, nvidia_smi, monkeypatch):
     nvidia_smi("echo 'NVIDIA L4, 23034 MiB, 550.54.15, 8.9'")
     monkeypatch.setattr("torch.version.cuda", None)

@@ -51,6 +51,10 @@ def run(args: Namespace) -> int:
         kernel_runs, healthy = check_backend(_show)
         if args.report:
             healthy &= check_kernel(_show, kernel_runs)
+        if max(args.gpus, args.ranks or 1) > 1:
+            from ...bench.ranks_check import check_ranks
+
+            healthy &= check_ranks(args.gpus, args.ranks, _show)
     if driver.too_old_for_blackwell and not kernel_runs:
         _show("Blackwell", f"driver {driver.version} is too old for this card; {BLACKWELL_FIX}")
     if missing:

@@ -15,9 +15,11 @@ from monokernel.reference.cache import cache_shape, layer_caches
 from monokernel.reference.experts import mix_experts
 from monokernel.reference.model import Model, activate, mix_positions, project
 from monokernel.weights.base import QuantisedWeights
+from monokernel.weights.checkpoint import Checkpoint
 from monokernel.weights.random import RandomWeights
 from monokernel.weights.sharded import shard_weights
-from tests.support.families import CASES, spec_of
+from tests.support.checkpoints import load_weights, save_checkpoint
+from tests.support.families import CASES, save_case, spec_of
 from tests.support.specs import make_spec, routed_spec
 
 CPU, TOKENS = torch.device("cpu"), 5
@@ -64,6 +66,32 @@ def test_partial_outputs_add_up(case):
     assert counts[:2] == [2, 4]
     for ranks in counts:
         assert_adds_up(weights, ranks)
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        partial(save_checkpoint, attention_bias=True, mlp_bias=True, intermediate_size=101),
+        partial(save_checkpoint, family="qwen3_moe", fused=True),
+        partial(save_case, case="phi3"),
+        partial(save_case, case="qwen3_next"),
+        partial(save_case, case="deepseek_v3"),
+    ],
+)
+def test_a_rank_takes_only_its_part_of_a_file(tmp_path, monkeypatch, save):
+    weights, stack, widths = load_weights(save(tmp_path)), Checkpoint._stack, []
+
+    def stacking(self, projections, part, *place):
+        made = stack(self, projections, part, *place)
+        widths.extend([made.shape[1]] if "down_proj" in projections[0].module and part == "weight" else [])
+        return made
+
+    assert_adds_up(weights, 4)
+    monkeypatch.setattr(Checkpoint, "_stack", stacking)
+    stage_outputs(weights)
+    whole, widths = widths, []
+    stage_outputs(shard_weights(weights, 3, 4))
+    assert widths == [-(-width // 4) for width in whole] != []
 
 
 class FromCodes(QuantisedWeights):

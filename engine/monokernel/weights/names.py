@@ -1,6 +1,7 @@
 """The stored tensors behind each part of a layer, by the names that its family gives."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from copy import copy
 from dataclasses import dataclass
 from functools import partial
 
@@ -71,6 +72,7 @@ class _Laned(Projection):
 
 
 Projections = dict[str, list[Projection]]  # For each matrix, the ones that are stacked to make it.
+Change = Callable[[int, Projections, bool], Projections]  # Of a layer's, by its index; or with True, of its expert's.
 
 
 class Names:
@@ -78,8 +80,20 @@ class Names:
         self._spec, self._names = spec, spec.names
         fused = f".{spec.names.experts}.gate_up_proj"
         self._fused = spec.names.interleaved_experts or any(fused in name for name in stored)
+        self._change: Change = lambda index, projections, of_expert: projections
+
+    def changed(self, change: Change) -> "Names":
+        names = copy(self)
+        names._change = change
+        return names
 
     def layer(self, index: int) -> Projections:
+        return self._change(index, self._layer(index), False)
+
+    def expert(self, layer: int, index: int) -> Projections:
+        return self._change(layer, self._expert(layer, index), True)
+
+    def _layer(self, index: int) -> Projections:
         names, hidden, layer = self._names, self._spec.hidden, self._spec.layers[index]
         mixer, own = layer.mixer, partial(self._projection, index)
         shapes = mixer.matrices(hidden)
@@ -112,7 +126,7 @@ class Names:
             for field, stacked in found.items()
         }
 
-    def expert(self, layer: int, index: int) -> Projections:
+    def _expert(self, layer: int, index: int) -> Projections:
         experts, module = self._spec.layers[layer].experts, self._names.in_layer(layer, self._names.experts)
         assert experts is not None
         if not self._fused:

@@ -1,6 +1,7 @@
 """One rank's part of a model's weights. Quantised matrices are cut as they are, so they keep their values."""
 
 from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 
 import torch
@@ -10,21 +11,29 @@ from ..model.mixers import Attention, DeltaNet, LatentAttention
 from ..model.sharding import Share, head_shares, shard, value_width, width_share
 from ..model.spec import GROUP, MX_GROUP, Format, Mlp, ModelSpec
 from .base import Layer, QuantisedWeights, Weights
+from .checkpoint import Checkpoint
 from .formats.matrix import Quantised
+from .names import Projection, Projections
+from .safetensors_io import Stored
 
 _ADDED_ONCE = ("out_bias", "down_bias")  # The ranks' outputs are summed, so only the first has them.
+_CUT_IN_FILES = {"out", "gate_up", "gate_up_bias", "down"}
 
 
 def shard_weights(weights: Weights, rank: int, ranks: int, home: torch.device | None = None) -> Weights:
     """The weights of `shard(weights.spec, ranks)`. The embedding, the head, norms and routers stay whole.
 
-    A layer or an expert is read whole and then cut. That happens on `home`, if given, and so does any quantising:
-    ranks with one home agree on what they share, whatever their own devices.
+    Of plain files, a rank reads only its own part of most matrices. Otherwise a layer or an expert is made whole and
+    then cut. That happens on `home`, if given, and so does any quantising: ranks with one home agree on what they
+    share, whatever their own devices.
     """
     if ranks == 1:
         return weights
     if isinstance(weights, QuantisedWeights):
         return _QuantisedShard(weights, rank, ranks, home)
+    # Widening, and reordering interleaved experts, are far faster on a GPU.
+    if isinstance(weights, Checkpoint) and not (weights.spec.widened_from or weights.spec.names.interleaved_experts):
+        return _FileShard(weights, rank, ranks)
     return _Shard(weights, rank, ranks, home)
 
 
@@ -76,17 +85,60 @@ class _Shard:
         return {name: cuts[name].of(matrix, device) for name, matrix in whole.items()}
 
     def _cut_layer(self, index: int, whole: Layer, device: torch.device) -> Layer:
-        cuts = layer_cuts(self._whole.spec, index, self._rank, self._ranks)
+        cuts = self._layer_cuts(index)
         held = {name: part for name, part in vars(whole).items() if part is not None and part.numel()}
         parts = {name: cuts[name].of(part, device) if name in cuts else part.to(device) for name, part in held.items()}
         if self._rank:
             parts |= {name: torch.zeros_like(parts[name]) for name in _ADDED_ONCE if name in parts}
         return Layer.without_matrices(parts)
 
+    def _layer_cuts(self, index: int) -> dict[str, Cut]:
+        return layer_cuts(self._whole.spec, index, self._rank, self._ranks)
+
     def _expert_cuts(self) -> dict[str, Cut]:
         experts = self._whole.spec.experts
         assert experts is not None
         return _mlp_cuts(experts, experts.format, self._rank, self._ranks)
+
+
+class _FileShard(_Shard):
+    """All but the mixer's inputs, whose rows may be reordered once they are read, are cut on the way from the file."""
+
+    def __init__(self, whole: Checkpoint, rank: int, ranks: int) -> None:
+        super().__init__(whole, rank, ranks, None)
+        self._whole = own = copy(whole)
+        own._names = whole._names.changed(self._cut_projections)
+
+    def expert(self, layer: int, index: int, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
+        return self._whole.expert(layer, index, device, dtype)
+
+    def _layer_cuts(self, index: int) -> dict[str, Cut]:
+        return {name: cut for name, cut in super()._layer_cuts(index).items() if name not in _CUT_IN_FILES}
+
+    def _cut_projections(self, index: int, projections: Projections, of_expert: bool) -> Projections:
+        cuts = self._expert_cuts() if of_expert else super()._layer_cuts(index)
+        found = dict(projections)
+        for name in projections.keys() & _CUT_IN_FILES:
+            stacked = projections[name]
+            cut = cuts[name] if len(stacked) == 1 else Cut(0, cuts[name].shares[:1])  # Gate and up are cut alike.
+            found[name] = [_CutProjection.of(each, cut) for each in stacked]
+        return found
+
+
+@dataclass(frozen=True, kw_only=True)
+class _CutProjection(Projection):
+    whole: Projection
+    cut: Cut
+
+    @classmethod
+    def of(cls, whole: Projection, cut: Cut) -> "_CutProjection":
+        size = sum(share.size for share in cut.shares)
+        rows, columns = (whole.rows, size) if cut.axis else (size, whole.columns)
+        return cls(whole.module, rows, columns, whole.biased, whole=whole, cut=cut)
+
+    def read(self, tensors: Mapping[str, Stored], part: str, device: torch.device) -> Tensor:
+        mapped = self.whole.read(tensors, part, torch.device("cpu"))
+        return self.cut.of(mapped, device) if self.cut.axis < mapped.ndim else mapped  # A bias has no columns.
 
 
 class _QuantisedShard(_Shard, QuantisedWeights):

@@ -33,12 +33,6 @@ DEVICE void visit_all(Types<L...>, Visit visit) {
   (visit(L{}), ...);
 }
 
-// A sequence's cache has the recurrent states, and then a stack of layers for each shape that they cache.
-template <class A>
-DEVICE u16* stack_in(u16* cache, int context) {
-  return cache + 2ull * kStateValues + static_cast<u64>(A::Stack::kValuesBefore) * context;
-}
-
 // Where a layer begins within a block's stream. The LM head counts as layer kLayers.
 template <class... L>
 DEVICE u64 layer_offset(Types<L...>, int block, int layer) {

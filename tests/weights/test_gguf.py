@@ -1,10 +1,12 @@
 """GGUF files: their values, their checks, and how they are found."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
 from dataclasses import astuple, is_dataclass, replace
+from itertools import cycle
 
 import numpy as np
 import pytest
@@ -15,6 +17,7 @@ from monokernel import BackendError, Engine, ModelError, Request, RequestError
 from monokernel.cli import main
 from monokernel.learn.subject import open_subject
 from monokernel.weights.formats import ggml
+from monokernel.weights.formats.banded import bands_of, format_of
 from monokernel.weights.gguf.choice import choose
 from monokernel.weights.hub import locate
 from monokernel.weights.quantised_checkpoint import open_checkpoint
@@ -115,12 +118,41 @@ def test_layers_that_predict_further_tokens_are_left_out(tmp_path, case):
 
 @pytest.mark.parametrize("kind", [*ggml.TYPES, "Q2_K", "Q3_K", "IQ4_XS", "MXFP4", "F16"])
 def test_each_type_keeps_its_values_exactly_among_others(wide, tmp_path, kind):
-    path = write_gguf(wide, tmp_path / "mixed.gguf", lambda name: "Q4_0" if "ffn_gate" in name else kind)
+    path = write_gguf(wide, tmp_path / "mixed.gguf", lambda name: "Q4_0" if "attn" in name else kind)
     stored = {each.name: gguf.dequantize(each.data, each.tensor_type) for each in gguf.GGUFReader(path).tensors}
     weights = opened(path)
     expected = np.concatenate([stored["blk.1.ffn_gate.weight"], stored[UP]])
     assert_close(weights.layer(1, CPU, torch.float32).gate_up, torch.tensor(expected), rtol=0, atol=0)
     assert_close(weights.head(CPU, torch.float32), torch.tensor(stored["output.weight"]), rtol=0, atol=0)
+    assert weights.spec.head_format == ggml.TYPES.get(kind)
+
+
+@pytest.mark.parametrize("case", ["llama 3", "gpt_oss", "qwen3_5", "qwen3_next", "deepseek_v3", "gemma4", "phi3"])
+def test_codes_are_reordered_as_their_weights_are(tmp_path, case):
+    """Matrices take types in turn, but for those that must share one. The twin holds their values in FP32."""
+    family, settings = FAMILIES[case]
+    settings = settings | ({"linear_value_head_dim": 128} if case == "qwen3_5" else {})
+    folder, kinds = save_checkpoint(tmp_path / "model", family, **settings), {}
+
+    def choose_kinds(tensors):
+        turns = cycle(["Q8_0", "Q4_0", "F32", "Q5_1", "Q5_0"])
+        for name, array in tensors.items():
+            kind = kinds.get(name.replace("ffn_up", "ffn_gate"), kinds.get(name.replace("ffn_gate", "ffn_up")))
+            kinds[name] = (
+                "F32" if array.shape[-1] % 32 else "Q4_K" if array.shape[-1] % 256 == 0 else kind or next(turns)
+            )
+
+    path = write_gguf(folder, tmp_path / "mixed.gguf", kinds.get, edit=choose_kinds)
+    stored = {each.name: gguf.dequantize(each.data, each.tensor_type) for each in gguf.GGUFReader(path).tensors}
+    twin = write_gguf(folder, tmp_path / "twin.gguf", "F32", edit=lambda tensors: tensors.update(stored))
+    spec = (weights := opened(path)).spec
+    assert_close(all_tensors(weights), all_tensors(opened(twin)), rtol=0, atol=0)
+    assert (bool(spec.layer_format), spec.partly_widened) == (True, None)
+    for index, layer in enumerate(spec.layers):
+        for name, matrix in weights.quantised_layer(index, CPU, torch.bfloat16)[1].items():
+            assert [(band.shape[0], format_of(band)) for band in bands_of(matrix)] == spec.bands(layer, name)
+    if case == "qwen3_5":  # Its heads' columns move, by halves of a super-block.
+        assert spec.formats_of(spec.layers[0], "out") == ("q4_k_short",)
 
 
 def test_gpt_oss_keeps_its_experts_in_mxfp4(tmp_path):
@@ -131,7 +163,7 @@ def test_gpt_oss_keeps_its_experts_in_mxfp4(tmp_path):
     expected = np.concatenate([stored[f"blk.1.ffn_{half}_exps.weight"][5] for half in ("gate", "up")])
     assert_close(expert.dequantise().float(), torch.tensor(expected), rtol=0, atol=0)
     with Engine.load(path, backend="pytorch", context=64) as engine:
-        assert engine.info.weights == "mxfp4 from Q8_0"
+        assert engine.info.weights == "MXFP4"
 
 
 def test_a_file_alone_answers_as_its_checkpoint(tiny_model, tmp_path):
@@ -141,27 +173,53 @@ def test_a_file_alone_answers_as_its_checkpoint(tiny_model, tmp_path):
 
 
 def test_the_kernels_source_runs_a_quantised_file(tmp_path):
-    sizes = {"hidden_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1}
-    path = write_gguf(save_checkpoint(tmp_path / "base", **sizes), tmp_path / "model.gguf", "Q4_0")
+    """Its head is its embedding, and its hidden size is padded."""
+    sizes = {"hidden_size": 96, "head_dim": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
+    folder = save_checkpoint(tmp_path / "base", **sizes, tie_word_embeddings=True)
+    path = write_gguf(folder, tmp_path / "model.gguf", lambda name: "Q8_0" if "attn_v" in name else "Q5_0")
     rig = Rig(opened(path), EmulatorRuntime(sms=3))
+    assert (rig.spec.tied, rig.spec.head_format) == (True, "q5_0")
     assert rig.worst_error(random_tokens(rig.spec, 6), prefilled=4) < TOLERANCE["bfloat16"]
 
 
-def test_widening_is_named_and_counted(tiny_model, tmp_path, capsys):
-    path = write_gguf(tiny_model, tmp_path / "model.gguf", "Q4_0", metadata={"general.file_type": 15})
-    with Engine.load(path, context=64) as engine, Engine.load(tiny_model, context=64) as plain:
-        assert engine.info.weights == engine.info.stored_weights == "bfloat16 from Q4_K_M"
-        assert "Q4_K_M weights as they are stored" in engine.info.note
-        assert engine.info.weight_bytes_per_token == plain.info.weight_bytes_per_token
-    with Engine.load(path, context=64, weights="int4") as engine:
-        assert engine.info.weights == "int4 from Q4_K_M"
+def estimate(model, capsys):
+    assert main(["estimate", "--model", str(model), "--gpu", "h100", "--json"]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def test_a_mix_is_named_and_counted_at_its_files_size(wide, tmp_path, capsys):
+    def kind(name):
+        return "Q6_K" if re.match(r"output|blk\.1\.(attn_v|ffn_down)", name) else "Q4_K"
+
+    path = write_gguf(wide, tmp_path / "model.gguf", kind, metadata={"general.file_type": 15})
+    read = [each for each in gguf.GGUFReader(path).tensors if len(each.shape) > 1 and "embd" not in each.name]
+    assert estimate(path, capsys)["weight_bytes_per_token"] == sum(each.n_bytes for each in read)
+    with Engine.load(path, context=64) as engine:
+        assert engine.info.weights == engine.info.stored_weights == "Q4_K_M"
+        assert "idened" not in engine.info.note
+    with pytest.raises(RequestError, match="already q4_k"):
+        Engine.load(path, weights="int4")
+
+
+def test_widening_is_named_and_counted(wide, tmp_path, capsys):
+    few = write_gguf(wide, tmp_path / "few.gguf", lambda name: {UP: "Q5_K", "output.weight": "Q3_K"}.get(name, "Q4_K"))
+    with Engine.load(few, context=64) as engine:
+        assert "3 of the matrices (1 in Q4_K, 1 in Q5_K, 1 in Q3_K), with 344,064 weights" in engine.info.note
+    most = write_gguf(
+        wide,
+        tmp_path / "most.gguf",
+        lambda name: "Q2_K" if "ffn" in name else "Q4_0",
+        metadata={"general.file_type": 10},
+    )
+    with Engine.load(most, context=64) as engine:
+        assert engine.info.weights == engine.info.stored_weights == "bfloat16 from Q2_K"
+        assert "Q2_K weights as they are stored" in engine.info.note
+    with Engine.load(most, context=64, weights="int4") as engine:
+        assert engine.info.weights == "int4 from Q2_K"
         assert "both errors" in engine.info.note
-    estimates = []
-    for model in (path, tiny_model):
-        assert main(["estimate", "--model", str(model), "--gpu", "h100", "--json"]) == 0
-        estimates.append(json.loads(capsys.readouterr().out))
-    assert estimates[0]["needed_bytes"] == estimates[1]["needed_bytes"]
-    assert "Q4_K_M weights as they are stored" in str(estimates[0]["notes"])
+    found = estimate(most, capsys)
+    assert found["needed_bytes"] == estimate(wide, capsys)["needed_bytes"]
+    assert "Q2_K weights as they are stored" in str(found["notes"])
 
 
 def test_a_drafter_is_learnt_for_the_file_that_is_served(tiny_model, tmp_path, file):
@@ -299,7 +357,7 @@ def retyped(data, kind):
         ({"metadata": {"general.sampling.top_p": 7.0}}, "top_p"),
         ({"pre": "chameleon"}, "chameleon"),
         ({"edit": lambda tensors: tensors.pop(UP)}, f"lacks {UP}"),
-        ({"edit": lambda tensors: tensors[UP].fill(np.inf), "kind": "Q8_0"}, f"{UP} has a weight that is not"),
+        ({"edit": lambda tensors: tensors[UP].fill(np.inf), "kind": "Q8_0"}, f"{UP} has a scale that is not"),
     ],
 )
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

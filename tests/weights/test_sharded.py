@@ -20,6 +20,7 @@ from monokernel.weights.random import RandomWeights
 from monokernel.weights.sharded import shard_weights
 from tests.support.checkpoints import load_weights, save_checkpoint
 from tests.support.families import CASES, save_case, spec_of
+from tests.support.mixes import RandomMix, mixed
 from tests.support.specs import make_spec, routed_spec
 
 CPU, TOKENS = torch.device("cpu"), 5
@@ -122,6 +123,18 @@ def test_codes_are_cut_with_their_values(format, spec):
     weights = quantise(RandomWeights(spec), format)
     for ranks in (2, 4):
         assert_adds_up(weights, ranks, FromCodes)
+
+
+def test_a_mix_of_formats_is_cut_inside_super_blocks_only_where_it_must_be():
+    spec = routed_spec(3, 2, 256, hidden=256, heads=8, kv_heads=2, head_dim=64, dense_layers={0: 1024})
+    formats = {"qkv": [("q4_k", None, "q6_k", None), "q5_0"], "out": ["q6_k", "int4_g32"], "down": ["q4_k", None]}
+    weights = RandomMix(mixed(spec, "q6_k", **formats, experts_gate_up=[None, "q5_k"], experts_down=[None, "nvfp4"]))
+    for ranks, out in ((2, "q6_k"), (4, "q6_k_short")):
+        assert_adds_up(weights, ranks, FromCodes)
+        own = shard_weights(weights, 1, ranks)
+        matrices = own.quantised_layer(0, CPU, torch.bfloat16)[1]
+        assert (matrices["out"].format, matrices["down"].format) == (out, "q4_k")
+        assert own.spec.formats_of(own.spec.layers[0], "out") == (out,)
 
 
 def test_the_embedding_and_the_head_stay_whole():

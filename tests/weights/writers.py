@@ -109,8 +109,8 @@ WRITERS = {
     "compressed int4": Int4(compressed(**W4, symmetric=False), "packed", 64),
     "compressed int4 symmetric": Int4(compressed(**W4), "symmetric", 64),
 }
-# In layouts that the kernel has no format for.
-WIDENED = {
+# In groups of fewer than 64 columns, or no multiple of it.
+NARROW = {
     "awq 32": Int4(AWQ | {"group_size": 32}, "awq", 32),
     "gptq 32": Int4(GPTQ | {"group_size": 32}, "v1", 32),
     "compressed int4 32": Int4(compressed(**W4 | {"group_size": 32}, symmetric=False), "packed", 32),

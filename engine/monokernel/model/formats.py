@@ -64,5 +64,10 @@ ENCODINGS: dict[Format, Encoding] = {
 SHORT: dict[Format, Format] = {"nvfp4": "nvfp4_short", "q4_k": "q4_k_short", "q5_k": "q5_k_short", "q6_k": "q6_k_short"}
 
 
+def needs_bfloat16(format: Format | None) -> bool:
+    """The kernel makes operands of E2M1 codes only in BF16, and FP16 lacks the range of MXFP4's scales."""
+    return "fp4" in (format or "")
+
+
 def matrix_bytes(values: int, format: Format | None, value_bytes: int = 2) -> int:
     return int(values * ENCODINGS[format].tile_bytes) // GROUP if format else values * value_bytes

@@ -6,7 +6,8 @@ So a regular expression that could take long is taken not to match.
 
 import re
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 
 MOST_EXPRESSIONS = 256
 _EXPRESSION_SECONDS = 0.1  # Of CPU time, for all of them together.
@@ -14,16 +15,22 @@ _EXPERT = re.compile(r"experts\D{1,9}(\d{1,9})")
 
 
 def first_match(patterns: Sequence[str], modules: Sequence[str]) -> str | None:
-    """A pattern is part of a dotted name, with `*` for every number, or the rest; or `re:` and a regular expression.
+    """As a pattern names it."""
+    return next((named for _, named in matches(patterns, modules)), None)
 
+
+def matches(patterns: Sequence[str], modules: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """Each module that a pattern names, perhaps more than once: as it is given, and as the pattern has it.
+
+    A pattern is part of a dotted name, with `*` for every number, or the rest; or `re:` and a regular expression.
     In `modules`, expert 0 stands for whichever one a pattern names.
     """
     expressions = [pattern for pattern in patterns if pattern.startswith("re:")]
     names = [pattern for pattern in patterns if not pattern.startswith("re:")]
-    return _by_name(names, modules) or _by_expression(expressions[:MOST_EXPRESSIONS], modules)
+    return chain(_by_name(names, modules), _by_expression(expressions[:MOST_EXPRESSIONS], modules))
 
 
-def _by_name(patterns: Iterable[str], modules: Sequence[str]) -> str | None:
+def _by_name(patterns: Iterable[str], modules: Sequence[str]) -> Iterator[tuple[str, str]]:
     """In time that grows with the sum of their numbers, and not the product."""
     wanted = {re.sub(r"(?<=experts\.)\d+", "0", pattern).rstrip("*").rstrip("."): pattern for pattern in patterns}
     starred = any("*" in pattern for pattern in wanted)
@@ -32,11 +39,10 @@ def _by_name(patterns: Iterable[str], modules: Sequence[str]) -> str | None:
             parts = name.split(".")
             for run in (".".join(parts[start:end]) for end in range(len(parts) + 1) for start in range(end)):
                 if run in wanted:
-                    return _with_expert_of(wanted[run], module)
-    return None
+                    yield module, _with_expert_of(wanted[run], module)
 
 
-def _by_expression(patterns: Iterable[str], modules: Sequence[str]) -> str | None:
+def _by_expression(patterns: Iterable[str], modules: Sequence[str]) -> Iterator[tuple[str, str]]:
     deadline = time.thread_time() + _EXPRESSION_SECONDS
     for pattern in filter(_is_quick, patterns):
         try:
@@ -45,10 +51,9 @@ def _by_expression(patterns: Iterable[str], modules: Sequence[str]) -> str | Non
             continue
         for module in modules:
             if found := next(filter(expression.match, (module, _with_expert_of(pattern, module))), None):
-                return found
+                yield module, found
             if time.thread_time() > deadline:
-                return None
-    return None
+                return
 
 
 def _is_quick(pattern: str) -> bool:

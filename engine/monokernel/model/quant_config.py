@@ -1,18 +1,20 @@
 """quantization_config -> Scheme. What we can't run is refused here by name, before any weights are downloaded."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from ..errors import ModelError
 from .config import MOST_INTEGER, Config
+from .formats import ENCODINGS, GROUP, MX_GROUP, SUPER_BLOCK, Format, needs_bfloat16
 from .mixers import Attention, DeltaNet
-from .module_patterns import first_match
-from .spec import GROUP, MX_GROUP, Format, ModelSpec
+from .module_patterns import matches
+from .spec import NEVER_QUANTISED, OF_EXPERTS, Formats, ModelSpec
 
 EXEMPTING_KEYS = ("modules_to_not_convert", "ignored_layers", "ignore")  # Each lists names or patterns of modules.
-GGUF_TYPE = "gguf_type"  # In the config that is made for a GGUF file: what its quantised tensors go by.
-_HEAD = "lm_head"
+GGUF_TYPE = "gguf_type"  # In the config that is made for a GGUF file: what its quantised tensors go by,
+GGUF_FORMATS = "gguf_formats"  # and the formats that the kernel holds them in, unless they are all widened.
+_Modules = dict[str, list[str]]  # Of a layer: those that make each matrix.
 _PACKED_KINDS: dict[str | None, str] = {
     "float-quantized": "float8",
     "naive-quantized": "float8",
@@ -29,16 +31,15 @@ class Scheme:
     layout: Literal["fp8", "awq", "gptq", "gptq_v2", "packed", "packed_symmetric", "mxfp4", "nvfp4", "nvfp4_packed"]
     rows: int | None = 1  # That share a scale. None is all of them.
     columns: int | None = None
-    partial: bool = False  # Its settings say that it takes other modules than the layers' projections, or not all.
 
-    @property
-    def format(self) -> Format | None:
-        """The kernel's format that holds it, if one does. Otherwise the model is widened as it loads."""
+    def format_for(self, columns: int) -> Format | None:
+        """The kernel's format that holds a projection of this width, if one does. Otherwise it is widened."""
         if self.layout == "mxfp4":
             return "mxfp4"
-        if self.partial or (self.columns or GROUP) % GROUP:
-            return None
-        return "fp8" if self.layout == "fp8" else "int4"
+        if self.layout in ("nvfp4", "nvfp4_packed"):
+            return None if columns % GROUP else "nvfp4_short" if columns % SUPER_BLOCK else "nvfp4"
+        formats: tuple[Format, ...] = ("fp8",) if self.layout == "fp8" else ("int4", "int4_g32")
+        return next((each for each in formats if (self.columns or GROUP) % ENCODINGS[each].group == 0), None)
 
 
 MODELOPT_NVFP4 = Scheme("NVFP4", "nvfp4", columns=16)
@@ -64,48 +65,87 @@ def read_scheme(config: Config) -> Scheme | None:
 def as_stored(spec: ModelSpec, config: Config, scheme: Scheme | None) -> ModelSpec:
     """With the formats that its checkpoint holds it in, or else with the name of what it is widened from."""
     settings = config.section("quantization_config")
-    if (origin := config.get(GGUF_TYPE)) is not None:
-        spec = replace(spec, widened_from=str(origin)[:20])
+    if config.get(GGUF_TYPE) is not None:
+        return as_in_gguf(spec, config)
     if scheme is None:
         return spec
     if (scheme.layout == "mxfp4") != (config.get("model_type") == "gpt_oss"):
         wanted = "another method: mxfp4 is read only for gpt_oss" if scheme.layout == "mxfp4" else "mxfp4 for gpt_oss"
         raise settings.wrong("quant_method", wanted)
-    held = spec.with_experts(format=scheme.format)
+    modules = [_modules(spec, index) for index in range(len(spec.layers))]
     if scheme.layout != "mxfp4":
-        held = replace(held, layer_format=scheme.format)
-        return held if scheme.format and not _exempted(settings, held) else replace(spec, widened_from=scheme.name)
-    if skipped := _exempted(settings, held):
+        return in_formats(spec, _formats(spec, scheme, modules, _exempted(settings, modules)), scheme.name)
+    experts = [{name: own for name, own in layer.items() if name.startswith(OF_EXPERTS)} for layer in modules]
+    if skipped := next(iter(_exempted(settings, experts).values()), None):
         raise _refusal(settings, f"mixed layers in MXFP4 ({skipped} is left unquantised)")
     for key in ("hidden_size", "intermediate_size"):
         if config.integer(key) % MX_GROUP:
             raise config.wrong(key, f"a multiple of {MX_GROUP} for MXFP4")
-    return replace(held, dtype="bfloat16")  # FP16 lacks the range of its scales.
+    return replace(spec.with_experts(format="mxfp4"), dtype="bfloat16")
 
 
-def _exempted(settings: Config, spec: ModelSpec) -> str | None:
-    """A module that `spec` has quantised, and the settings don't."""
-    for key in EXEMPTING_KEYS:
-        if (patterns := _names(settings, key)) and (skipped := first_match(patterns, list(_quantised_modules(spec)))):
-            return skipped
+def in_formats(spec: ModelSpec, formats: Sequence[Mapping[str, Formats]], name: str) -> ModelSpec:
+    """If the kernel holds no matrix as it is stored, the model is widened from `name`."""
+    held = replace(spec.with_formats(formats), head_format=None)
+    dtype = "bfloat16" if needs_bfloat16(held.format) else spec.dtype
+    return replace(held, dtype=dtype, widened_from=None if held.format else name)
+
+
+def as_in_gguf(spec: ModelSpec, config: Config) -> ModelSpec:
+    name, held = str(config.get(GGUF_TYPE))[:20], config.section(GGUF_FORMATS)
+    if not held.values:
+        return replace(spec, widened_from=name)
+    try:
+        layers = [{matrix: tuple(map(_format, own)) for matrix, own in each.items()} for each in held.get("layers")]
+        spec = replace(in_formats(spec, layers, name), head_format=_format(held.get("head")), stored_as=name)
+        spec.weight_bytes_per_token()  # Each matrix has one format, or one for each part.
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise config.wrong(GGUF_FORMATS, "left out: it is made from a GGUF file's header") from None
+    return replace(spec, partly_widened=str(held.get("widened", ""))[:200] or None)
+
+
+def _format(name: Any) -> Format | None:
+    return None if name is None else {format: format for format in ENCODINGS}[name]
+
+
+def _formats(
+    spec: ModelSpec, scheme: Scheme, modules: Sequence[_Modules], plain: Container[str]
+) -> list[dict[str, Formats]]:
+    layers = []
+    for layer, own in zip(spec.layers, modules, strict=True):
+        formats = {name: scheme.format_for(shape[1]) for name, shape in layer.all_matrices(spec.hidden).items()}
+        stored = {name: [None if module in plain else formats[name] for module in each] for name, each in own.items()}
+        layers.append({name: layer.stacked(name, each) for name, each in stored.items()})
+    return layers
+
+
+def _exempted(settings: Config, layers: Sequence[_Modules]) -> dict[str, str]:
+    """The modules that the settings leave unquantised, and what they call each."""
+    modules = list(dict.fromkeys(module for layer in layers for own in layer.values() for module in own))
+    rules = settings.section("dynamic").values if isinstance(settings.get("dynamic"), Mapping) else {}
+    lists = [_names(settings, key) for key in EXEMPTING_KEYS] + [
+        [f"re:{rule[2:]}" for rule in rules if rule[:2] == "-:"]
+    ]
+    found = {module: named for patterns in lists for module, named in matches(patterns, modules)}
     if (listed := settings.get("modules_in_block_to_quantize")) is None:
-        return None
-    in_block = dict.fromkeys(name.split(".", 3)[3] for name in _quantised_modules(spec))
-    return next((name for name in in_block if name not in str(listed)), None)
+        return found
+    text, in_block = str(listed), {module: module.split(".", 3)[3] for module in modules}
+    unlisted = {name for name in set(in_block.values()) if name not in text}
+    return found | {module: name for module, name in in_block.items() if name in unlisted}
 
 
-def _quantised_modules(spec: ModelSpec) -> Iterator[str]:
+def _modules(spec: ModelSpec, index: int) -> _Modules:
     """Expert 0 stands for all of a layer's, and the output projection for a mixer that is not plain attention."""
-    names = spec.names
-    for index, layer in enumerate(spec.layers):
-        modules: list[str] = []
-        owners = [f"{names.experts}.0"] if layer.experts else []
-        if spec.layer_format:
-            modules += names.qkv if isinstance(layer.mixer, Attention) else ()
-            modules.append("linear_attn.out_proj" if isinstance(layer.mixer, DeltaNet) else names.out)
-            owners += [names.shared if layer.experts else names.mlp] if layer.dense else []
-        modules += [f"{owner}.{module}" for owner in owners for module in (*names.gate_up, names.down)]
-        yield from (names.in_layer(index, module) for module in modules)
+    names, layer = spec.names, spec.layers[index]
+    out = ["linear_attn.out_proj" if isinstance(layer.mixer, DeltaNet) else names.out]
+    found = {name: out for name in layer.mixer.matrices(spec.hidden) if name not in NEVER_QUANTISED}
+    if isinstance(layer.mixer, Attention):
+        found["qkv"] = list(names.qkv[: 3 - layer.mixer.v_from_k])
+    owners = {"": names.shared if layer.experts else names.mlp} if layer.dense else {}
+    for prefix, owner in (owners | ({OF_EXPERTS: f"{names.experts}.0"} if layer.experts else {})).items():
+        found[f"{prefix}gate_up"] = [f"{owner}.{module}" for module in names.gate_up]
+        found[f"{prefix}down"] = [f"{owner}.{names.down}"]
+    return {name: [names.in_layer(index, module) for module in own] for name, own in found.items()}
 
 
 def _fp8(settings: Config) -> Scheme:
@@ -138,7 +178,8 @@ def _awq(settings: Config) -> Scheme:
     if not settings.flag("zero_point", True):
         raise _refusal(settings, "AWQ without zero points")
     columns = _group(settings, "q_group_size" if "q_group_size" in settings.values else "group_size")
-    return Scheme("AWQ", "awq", columns=columns, partial=_is_partial(settings))
+    _one_plain_scheme(settings)
+    return Scheme("AWQ", "awq", columns=columns)
 
 
 def _gptq(settings: Config) -> Scheme:
@@ -152,7 +193,8 @@ def _gptq(settings: Config) -> Scheme:
     # With static groups, or one group a row, act-order leaves no trace in the files.
     if settings.flag("desc_act") and columns and not settings.flag("static_groups"):
         raise _refusal(settings, "GPTQ's act-order (desc_act)")
-    return Scheme("GPTQ", "gptq_v2" if packing == "gptq_v2" else "gptq", columns=columns, partial=_is_partial(settings))
+    _one_plain_scheme(settings)
+    return Scheme("GPTQ", "gptq_v2" if packing == "gptq_v2" else "gptq", columns=columns)
 
 
 def _compressed_tensors(settings: Config) -> Scheme:
@@ -166,10 +208,7 @@ def _compressed_tensors(settings: Config) -> Scheme:
     groups = settings.section("config_groups")
     if len(groups.values) != 1:
         raise _refusal(settings, f"layers in several formats ({len(groups.values)} config_groups)")
-    group = groups.section(next(iter(groups.values)))
-    partial = _names(group, "targets") != ["Linear"] or not first_match(_names(settings, "ignore"), [_HEAD])
-
-    weights = group.section("weights")
+    weights = groups.section(next(iter(groups.values))).section("weights")
     kind = f"{_word(weights, 'type', 'int')}{weights.integer('num_bits', 8)}"
     if kind != _PACKED_KINDS[packing]:
         raise _refusal(settings, f"{kind} weights in compressed-tensors' {packing} format")
@@ -181,10 +220,10 @@ def _compressed_tensors(settings: Config) -> Scheme:
         return replace(_nvfp4(weights), layout="nvfp4_packed")
     rows, columns = _strategy(weights)
     if kind == "float8":
-        return Scheme("compressed-tensors FP8", "fp8", rows, columns, partial)
+        return Scheme("compressed-tensors FP8", "fp8", rows, columns)
     if rows != 1:
         raise weights.wrong("strategy", "group or channel, for 4-bit weights")
-    return Scheme("compressed-tensors W4A16", "packed_symmetric" if symmetric else "packed", rows, columns, partial)
+    return Scheme("compressed-tensors W4A16", "packed_symmetric" if symmetric else "packed", rows, columns)
 
 
 def _modelopt(settings: Config) -> Scheme:
@@ -233,14 +272,13 @@ def _four_bits(settings: Config, method: str, key: str) -> None:
         raise _refusal(settings, f"{method} packed into {word} (only int32 is read)")
 
 
-def _is_partial(settings: Config) -> bool:
+def _one_plain_scheme(settings: Config) -> None:
     """Of AWQ and GPTQ. A rule in `dynamic` leaves modules out if it begins with "-:", and otherwise changes them."""
     if settings.get("rotation") or settings.get("adapter"):
         raise _refusal(settings, "a rotation or an adapter")
     rules = settings.section("dynamic").values if settings.get("dynamic") else {}
     if any(changes and not rule.startswith("-:") for rule, changes in rules.items()):
         raise _refusal(settings, "layers in several formats (dynamic)")
-    return bool(settings.get("lm_head")) or any(rule.startswith("-:") for rule in rules)
 
 
 def _group(settings: Config, key: str) -> int | None:

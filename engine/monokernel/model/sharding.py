@@ -3,13 +3,14 @@
 Every rank has the same shape. Where heads or channels don't divide, a rank with fewer is filled up with zeros.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from math import ceil
 
 from ..errors import RequestError
 from ..options import GPU_COUNTS
+from .formats import SHORT, SUPER_BLOCK
 from .mixers import Attention, DeltaNet, LatentAttention, Mixer
-from .spec import GROUP, Experts, Format, LayerSpec, ModelSpec
+from .spec import GROUP, OF_EXPERTS, Experts, Format, Formats, LayerSpec, ModelSpec
 
 
 @dataclass(frozen=True)
@@ -100,7 +101,24 @@ def _shard_layer(spec: ModelSpec, layer: LayerSpec, ranks: int) -> LayerSpec:
         ffn = replace(ffn, intermediate=width_share(ffn.intermediate, ffn.format, 0, ranks).size, shared=dense)
     else:
         ffn = replace(ffn, intermediate=dense)
-    return replace(layer, mixer=mixer, ffn=ffn)
+    return replace(layer, mixer=mixer, ffn=ffn, formats=_cuttable_formats(spec, layer, ranks))
+
+
+def _cuttable_formats(spec: ModelSpec, layer: LayerSpec, ranks: int) -> tuple[tuple[str, Formats], ...]:
+    """A matrix whose columns are cut inside its super-blocks takes a format that has none."""
+    shares = {
+        "out": [head_shares(layer.mixer, rank, ranks)[0].times(value_width(layer.mixer)) for rank in range(ranks)]
+    }
+    for name, mlp in (("down", layer.dense), (f"{OF_EXPERTS}down", layer.experts)):
+        shares[name] = [
+            width_share(mlp.intermediate, spec.format_of(name), rank, ranks) for rank in range(ranks) if mlp
+        ]
+    formats = dict(layer.formats)
+    for name, own in shares.items():
+        (format,) = spec.formats_of(layer, name)
+        if format in SHORT and any(edge % SUPER_BLOCK for share in own for edge in astuple(share)):
+            formats[name] = (SHORT[format],)
+    return tuple(formats.items())
 
 
 def _obstacle(spec: ModelSpec, ranks: int) -> str | None:

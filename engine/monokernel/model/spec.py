@@ -123,6 +123,14 @@ class LayerSpec:
             return mixer.q_rank or mixer.q_dim, mixer.cached_values
         return mixer.q_dim, mixer.kv_dim, mixer.kv_dim * (not mixer.v_from_k), mixer.q_dim * mixer.gated
 
+    def stacked(self, matrix: str, stored: Sequence[Format | None]) -> Formats:
+        """From those of the projections that make a matrix. Only "qkv" can mix them: the others are then widened."""
+        if len(set(stored)) == 1 or matrix != "qkv":
+            return (stored[0] if len(set(stored)) == 1 else None,)
+        if isinstance(self.mixer, Attention):  # The gates are stored with the queries.
+            return stored[0], stored[1], stored[-1], stored[0]
+        return tuple(format for format in stored for _ in range(len(self.qkv_parts) // len(stored)))
+
     def with_attention(self, **changes: Any) -> Self:
         """Other mixers stay as they are."""
         return replace(self, mixer=replace(self.mixer, **changes)) if isinstance(self.mixer, Attention) else self

@@ -1,13 +1,16 @@
 """Quantises any model's weights as they are loaded."""
 
+from collections.abc import Mapping
+
 import torch
 
 from ..errors import ModelError, RequestError
-from ..model.precision import quantised_spec
-from ..model.spec import Format
+from ..model.precision import option_for, quantised_spec
+from ..model.spec import OF_EXPERTS, Format
 from ..options import WEIGHT_FORMATS
 from ..weights.base import Layer, PartlyQuantised, QuantisedWeights, Weights, matrices_at
 from ..weights.formats import fp8, int4
+from ..weights.formats.banded import Coded
 from ..weights.formats.matrix import Quantised
 from ..weights.random import RandomMxfp4, RandomWeights
 from .calibration import Calibration
@@ -16,10 +19,10 @@ from .calibration import Calibration
 def check_format(wanted: str | None, stored: Format | None = None) -> None:
     if wanted is not None and wanted not in WEIGHT_FORMATS:
         raise RequestError(f"weights is {wanted!r}; use {' or '.join(WEIGHT_FORMATS)}, or leave it out", "weights")
-    if wanted and stored and wanted != stored:
+    if wanted and stored and wanted != option_for(stored):
         raise RequestError(
-            f"weights is {wanted}, but this checkpoint is already {stored}, and quantising twice adds both errors; "
-            "leave the option out, or load the BF16 or FP16 release",
+            f"weights is {wanted}, but this checkpoint is already {option_for(stored)}, and quantising twice adds "
+            "both errors; leave the option out, or load the BF16 or FP16 release",
             "weights",
         )
 
@@ -40,7 +43,7 @@ class _AtLoad(PartlyQuantised):
 
     def quantised_layer(
         self, index: int, device: torch.device, dtype: torch.dtype
-    ) -> tuple[Layer, dict[str, Quantised]]:
+    ) -> tuple[Layer, Mapping[str, Coded]]:
         if isinstance(self._rest, QuantisedWeights) and self._rest.spec.layer_format:
             return self._rest.quantised_layer(index, device, dtype)
         names = matrices_at(self.spec, index)
@@ -54,12 +57,10 @@ class _AtLoad(PartlyQuantised):
             check_fit(matrix, f"Layer {index}")
         return Layer.without_matrices(layer.vectors()), matrices
 
-    def quantised_expert(
-        self, layer: int, index: int, device: torch.device, dtype: torch.dtype
-    ) -> dict[str, Quantised]:
-        if isinstance(self._rest, QuantisedWeights):
+    def quantised_expert(self, layer: int, index: int, device: torch.device, dtype: torch.dtype) -> Mapping[str, Coded]:
+        if isinstance(self._rest, QuantisedWeights) and self._rest.spec.format_of(f"{OF_EXPERTS}down"):
             return self._rest.quantised_expert(layer, index, device, dtype)
-        if self.spec.layer_format == "fp8":
+        if self.spec.format_of(f"{OF_EXPERTS}down") == "fp8":
             expert = self._rest.expert(layer, index, device, dtype)
             matrices = {name: fp8.quantise(matrix) for name, matrix in expert.items()}
         else:
@@ -70,6 +71,8 @@ class _AtLoad(PartlyQuantised):
         return matrices
 
     def quantised_head(self, device: torch.device, dtype: torch.dtype) -> Quantised:
+        if isinstance(self._rest, QuantisedWeights) and self._rest.spec.head_format:
+            return self._rest.quantised_head(device, dtype)
         power = self._calibration(device, dtype).head_power()
         head = fp8.quantise_finely(self._rest.head(device, dtype), power)
         check_fit(head, "The LM head")

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..model.mixers import Attention, DeltaNet, LatentAttention
 from ..model.spec import ModelSpec
 from .base import Layer
-from .formats.matrix import Quantised
+from .formats.banded import Coded
 
 
 def arrange(spec: ModelSpec, index: int, stored: Mapping[str, Tensor]) -> Layer:
@@ -31,14 +31,13 @@ def arrange(spec: ModelSpec, index: int, stored: Mapping[str, Tensor]) -> Layer:
 
 
 def arrange_quantised(
-    spec: ModelSpec, index: int, layer: Layer, stored: Mapping[str, Quantised]
-) -> tuple[Layer, dict[str, Quantised]]:
+    spec: ModelSpec, index: int, layer: Layer, stored: Mapping[str, Coded]
+) -> tuple[Layer, dict[str, Coded]]:
     """The same for quantised matrices, beside a `layer` that is arranged already."""
     matrices, mixer = dict(stored), spec.layers[index].mixer
     for field, order in _row_orders(spec, index).items():
         if matrix := matrices.get(field):
-            rows = {name: part[order] for name, part in vars(matrix).items() if isinstance(part, Tensor)}
-            matrices[field] = replace(matrix, **rows)  # type: ignore[arg-type]
+            matrices[field] = matrix.take_rows(order)
     if isinstance(mixer, LatentAttention):
         layer = replace(layer, **_absorbed(mixer, matrices.pop("kv_up").dequantise()))
     return layer, matrices

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..model.spec import ModelSpec
+from .formats.banded import Coded
 from .formats.matrix import Quantised
 
 MATRICES = ("qkv", "out", "gate_up", "down")  # The fields that every Layer has for a matrix.
@@ -120,13 +121,11 @@ class QuantisedWeights(ABC):
 
     def quantised_layer(
         self, index: int, device: torch.device, dtype: torch.dtype
-    ) -> tuple[Layer, dict[str, Quantised]]:
+    ) -> tuple[Layer, Mapping[str, Coded]]:
         """A layer's vectors, and `matrices_at` it by name. Only with a `layer_format`. `dtype` has 16 bits."""
         raise NotImplementedError
 
-    def quantised_expert(
-        self, layer: int, index: int, device: torch.device, dtype: torch.dtype
-    ) -> dict[str, Quantised]:
+    def quantised_expert(self, layer: int, index: int, device: torch.device, dtype: torch.dtype) -> Mapping[str, Coded]:
         """Only where the spec's experts have a format."""
         raise NotImplementedError
 
@@ -167,6 +166,11 @@ class PartlyQuantised(QuantisedWeights):
 
     def final_norm(self, device: torch.device, dtype: torch.dtype) -> Tensor:
         return self._rest.final_norm(device, dtype)
+
+    def expert(self, layer: int, index: int, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
+        if self.spec.experts and self.spec.experts.format:
+            return super().expert(layer, index, device, dtype)
+        return self._rest.expert(layer, index, device, dtype)
 
     def head(self, device: torch.device, dtype: torch.dtype) -> Tensor:
         return super().head(device, dtype) if self.spec.head_format else self._rest.head(device, dtype)

@@ -11,6 +11,7 @@ from torch import Tensor
 from ..errors import ModelError
 from ..model.config import Config
 from ..model.families import read_spec
+from ..model.formats import needs_bfloat16
 from ..model.spec import Dtype, ModelSpec
 from .arrange import arrange
 from .base import Layer, dtype_of
@@ -48,9 +49,8 @@ class Checkpoint:
         # 16-bit weights run as stored, whatever the config says: converting BF16 to FP16 or back loses range or bits.
         first_down = spec.names.in_layer(0, f"{spec.names.mlp}.{spec.names.down}.weight")
         stored = _DTYPES[tensors.get(first_down, embedding).dtype]
-        self.spec = replace(
-            spec, tied=tied, dtype=spec.dtype if stored == "float32" or spec.format == "mxfp4" else stored
-        )
+        settled = stored == "float32" or needs_bfloat16(spec.format)
+        self.spec = replace(spec, tied=tied, dtype=spec.dtype if settled else stored)
 
     def embedding(self, device: torch.device, dtype: torch.dtype) -> Tensor:
         return self._copy(f"{self.spec.names.embedding}.weight", device, dtype)

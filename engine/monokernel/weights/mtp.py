@@ -8,7 +8,6 @@ from torch import Tensor
 from ..errors import ModelError
 from ..model.config import Config
 from ..model.drafter import mtp_spec
-from ..model.families import read_spec
 from ..model.quant_config import read_scheme
 from ..model.spec import ModelSpec
 from .base import Weights
@@ -53,9 +52,7 @@ def read_mtp(source: Source, target: Weights) -> DrafterWeights:
     renamed = {names.in_layer(0, name): stored for name, stored in inner.items() if not name.startswith(copies)}
     alone, scheme = replace(target.spec, layers=(spec.layer,), layer_format=None), None
     if any(stored.dtype not in FLOATS for stored in renamed.values()):
-        config = Config.read(source.folder / "config.json")
-        format, scheme = read_spec(config).layer_format, read_scheme(config)
-        alone = replace(alone.with_experts(format=format), layer_format=format)
+        scheme = read_scheme(Config.read(source.folder / "config.json"))
     ends = {name: tensors[name] for name in (f"{names.embedding}.weight", f"{names.final_norm}.weight")}
     body = open_tensors(source, replace(alone, tied=True), scheme, renamed | ends)
 

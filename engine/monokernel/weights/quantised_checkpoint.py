@@ -3,21 +3,18 @@
 from dataclasses import replace
 from functools import partial
 
-import torch
-
 from ..errors import ModelError
 from ..model.config import Config
 from ..model.families import read_spec
-from ..model.quant_config import MODELOPT_NVFP4, Scheme, read_scheme
+from ..model.quant_config import MODELOPT_NVFP4, Scheme, in_formats, read_scheme
 from ..model.spec import ModelSpec
-from .arrange import arrange_quantised
-from .base import Layer, PartlyQuantised, Weights
+from .base import Weights
 from .checkpoint import Checkpoint
-from .formats.matrix import Quantised, stack
 from .hub import Source
-from .names import Names, Projection, Projections
+from .names import Names, Projection
 from .quantised_parts import QuantisedParts
 from .safetensors_io import FLOATS, Stored, Widened, list_tensors
+from .stored_matrices import QuantisedCheckpoint, choose_formats, describe_widened, head_of
 
 _GATES_NOTE = "The delta nets' gates, which this checkpoint has in 16 bits, are rounded to FP8 like the rest."
 
@@ -35,61 +32,52 @@ def open_tensors(source: Source, spec: ModelSpec, scheme: Scheme | None, tensors
     if scheme is None:
         return Checkpoint(source, tensors, spec=spec)
     parts = QuantisedParts(scheme, tensors, source.folder)
+    others = []
+    if scheme.layout != "mxfp4":
+        others = [each for each in _head_and_routers(spec, Names(spec, parts.rest)) if not parts.is_plain(each)]
+        spec = _as_the_tensors_say(spec, scheme, parts, others)
     names = Names(spec, parts.rest)
-    if spec.format == "mxfp4":
-        return QuantisedCheckpoint(source, spec, parts, names)
-    # A config need not say what was left out, so the tensors have the last word.
-    projections = [projection for projection, _ in names.projections()]
-    coded = [each for each in projections + _head_and_routers(spec, names) if not parts.is_plain(each)]
-    if spec.format and coded == [each for each in projections if not parts.is_plain_gate(each)]:
-        if coded != projections and _GATES_NOTE not in source.notes:
-            source.notes.append(_GATES_NOTE)
-        return QuantisedCheckpoint(source, spec, parts, names)
-    plain = replace(spec.with_experts(format=None), layer_format=None, widened_from=scheme.name)
-    return _widened(source, plain, parts, coded or projections)
+    projections = list(names.projections())
+    if not others and all(parts.is_plain(each) for each, _ in projections):
+        parts.take(next((each for each, held in projections if held), projections[0][0]))  # Which names the mismatch.
+    if any(parts.is_plain_gate(each) for each, _ in projections) and _GATES_NOTE not in source.notes:
+        source.notes.append(_GATES_NOTE)
+    for projection, held in [*projections, *((each, False) for each in others)]:
+        coded = held if scheme.layout == "mxfp4" else not parts.is_plain(projection)
+        if held and coded:
+            parts.take(projection)
+        elif held:
+            parts.take_plain(projection)
+        elif coded:
+            _widen(spec, parts, projection)
+    rest = Checkpoint(source, parts.rest, names, spec)
+    return QuantisedCheckpoint(rest, names, parts) if spec.format else rest
+
+
+def _as_the_tensors_say(spec: ModelSpec, scheme: Scheme, parts: QuantisedParts, others: list[Projection]) -> ModelSpec:
+    """A config need not say what was left out. `others` are the head and the routers, if they are quantised."""
+    formats, widened = choose_formats(spec, Names(spec, parts.rest), parts)
+    if not (spec := in_formats(spec, formats, scheme.name)).format:
+        return replace(spec, partly_widened=None)
+    head = parts.format(head_of(spec)) if head_of(spec) in others else None
+    widened += [each for each in others if not (head and each == head_of(spec))]
+    return replace(spec, head_format=head, partly_widened=describe_widened(widened, parts))
 
 
 def _head_and_routers(spec: ModelSpec, names: Names) -> list[Projection]:
-    head = [] if spec.tied else [Projection(spec.names.head, spec.vocab, spec.hidden)]
     routed = [(index, layer.experts) for index, layer in enumerate(spec.layers) if layer.experts]
-    return head + [Projection(names.router(index), experts.count, spec.hidden) for index, experts in routed]
+    routers = [Projection(names.router(index), experts.count, spec.hidden) for index, experts in routed]
+    return routers if spec.tied else [head_of(spec), *routers]
 
 
-def _widened(source: Source, spec: ModelSpec, parts: QuantisedParts, coded: list[Projection]) -> Checkpoint:
+def _widen(spec: ModelSpec, parts: QuantisedParts, projection: Projection) -> None:
+    """Leaves a stand-in for its plain weights among the rest."""
     embedding = parts.rest.get(f"{spec.names.embedding}.weight")
     dtype = embedding.dtype if embedding and embedding.dtype in FLOATS else "F32"
-    for projection in coded:
-        codes, shape = parts.take(projection), (projection.rows, projection.columns)
-        if projection.shape("weight", shape) != shape:
-            raise ModelError(
-                f"{codes.file}: {codes.key} holds all of a layer's experts, and such a tensor is not widened; "
-                "load the BF16 or FP16 release, with --weights to quantise it"
-            )
-        parts.rest[projection.name("weight")] = Widened.of(codes, shape, dtype, partial(parts.widen, projection))
-    return Checkpoint(source, parts.rest, spec=spec)
-
-
-class QuantisedCheckpoint(PartlyQuantised):
-    def __init__(self, source: Source, spec: ModelSpec, parts: QuantisedParts, names: Names) -> None:
-        self._parts, self._names = parts, names
-        for projection, quantised in names.projections():
-            if quantised:
-                parts.take(projection)
-        super().__init__(Checkpoint(source, parts.rest, names, spec))
-
-    def quantised_layer(
-        self, index: int, device: torch.device, dtype: torch.dtype
-    ) -> tuple[Layer, dict[str, Quantised]]:
-        matrices = self._matrices(self._names.layer(index), device, dtype)
-        return arrange_quantised(self.spec, index, self._rest.layer(index, device, dtype), matrices)
-
-    def quantised_expert(
-        self, layer: int, index: int, device: torch.device, dtype: torch.dtype
-    ) -> dict[str, Quantised]:
-        return self._matrices(self._names.expert(layer, index), device, dtype)
-
-    def _matrices(self, projections: Projections, device: torch.device, dtype: torch.dtype) -> dict[str, Quantised]:
-        return {
-            field: stack([self._parts.matrix(projection, device, dtype) for projection in stacked])
-            for field, stacked in projections.items()
-        }
+    codes, shape = parts.take(projection), (projection.rows, projection.columns)
+    if projection.shape("weight", shape) != shape:
+        raise ModelError(
+            f"{codes.file}: {codes.key} holds all of a layer's experts, and such a tensor is not widened; "
+            "load the BF16 or FP16 release, with --weights to quantise it"
+        )
+    parts.rest[projection.name("weight")] = Widened.of(codes, shape, dtype, partial(parts.widen, projection))

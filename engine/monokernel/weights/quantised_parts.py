@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from ..errors import ModelError
+from ..model.formats import Format
 from ..model.quant_config import Scheme
 from .formats import fp8, layouts
 from .formats.matrix import Quantised
 from .names import Projection
-from .safetensors_io import FLOATS, Stored
+from .safetensors_io import FLOATS, Stored, Widened
 
 # Activations and the KV cache stay in 16 bits here, so the scales for quantising them have no use.
 _ACTIVATION_SCALES = (".input_scale", ".input_global_scale", ".input_scale_ub", "activation_scale", ".output_scale")
@@ -21,28 +22,46 @@ _GATES = (".in_proj_a", ".in_proj_b", ".in_proj_ba")
 
 
 class QuantisedParts:
+    """Implements `StoredMatrices`, for the projections that it has taken."""
+
     def __init__(self, scheme: Scheme, tensors: dict[str, Stored], folder: Path) -> None:
         self._scheme, self._folder = scheme, folder
         self._taken: dict[str, Stored] = {}
-        self._gates: dict[str, Stored] = {}
+        self._unquantised: dict[str, Stored] = {}
         # For all its name, weight_scale_inv multiplies the codes, as weight_scale does.
         named = {name.removesuffix("_inv"): stored for name, stored in tensors.items()}
         self.rest = {name: stored for name, stored in named.items() if not name.endswith(_UNNEEDED)}
 
     def is_plain(self, projection: Projection) -> bool:
-        return self._plain(projection) is not None and projection.name("weight_scale") not in self.rest
+        if (stored := self._plain(projection)) is None:
+            return projection.name("weight") in self._unquantised
+        return not isinstance(stored, Widened) and projection.name("weight_scale") not in self.rest
 
     def is_plain_gate(self, projection: Projection) -> bool:
-        """A delta net's gates have too few rows for FP8's blocks. Rounding them spares widening the whole model."""
-        return self._scheme.format == "fp8" and projection.module.endswith(_GATES) and self.is_plain(projection)
+        """A delta net's gates have too few rows for FP8's blocks. Rounded, they keep "qkv" in one format."""
+        in_fp8 = self._scheme.format_for(projection.columns) == "fp8"
+        return in_fp8 and projection.module.endswith(_GATES) and self.is_plain(projection)
+
+    def format(self, projection: Projection) -> Format | None:
+        plain = self.is_plain(projection) and not self.is_plain_gate(projection)
+        return None if plain else self._scheme.format_for(projection.columns)
+
+    def widened_type(self, projection: Projection) -> str | None:
+        return None if self.is_plain(projection) else self._scheme.name
+
+    def take_plain(self, projection: Projection) -> None:
+        """As `take`, for one that `is_plain`."""
+        name, shape = projection.name("weight"), projection.shape("weight", (projection.rows, projection.columns))
+        stored = self._unquantised[name] = self.rest.pop(name)
+        if stored.shape != shape:
+            raise ModelError(
+                f"{stored.file}: {stored.key} has shape {list(stored.shape)}, but config.json implies {list(shape)}; "
+                "use the config that came with these weights"
+            )
 
     def take(self, projection: Projection) -> Stored:
-        """Checks its parts, and moves them out of `rest`. Returns its codes, or a plain gate's weights."""
-        plain = self._plain(projection)
-        if plain and self.is_plain_gate(projection) and plain.shape == (projection.rows, projection.columns):
-            self._gates[projection.module] = self.rest.pop(projection.name("weight"))
-            return plain
-        if plain:
+        """Checks its parts, and moves them out of `rest`. Returns its codes."""
+        if plain := self._plain(projection):
             raise ModelError(
                 f"{plain.file}: {plain.key} is unquantised, but config.json says {self._scheme.name}; "
                 "use the config that came with these weights"
@@ -67,7 +86,7 @@ class QuantisedParts:
         return self._taken[projection.name(next(iter(parts)))]
 
     def matrix(self, projection: Projection, device: torch.device, dtype: torch.dtype) -> Quantised:
-        if gate := self._gates.get(projection.module):
+        if gate := self._unquantised.get(projection.name("weight")):
             found = fp8.quantise_finely(gate.read().to(device, dtype), torch.ones(projection.columns, device=device))
         else:
             read = self._reader(projection, device)
@@ -77,6 +96,8 @@ class QuantisedParts:
         return found
 
     def widen(self, projection: Projection, device: torch.device) -> Tensor:
+        if self.is_plain(projection):
+            return projection.read(self._unquantised, "weight", device)
         read = self._reader(projection, device)
         values = layouts.unpack_grouped(self._scheme, read, projection.rows, projection.columns).widen()
         if not values.sum().isfinite():

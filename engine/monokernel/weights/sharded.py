@@ -1,17 +1,21 @@
 """One rank's part of a model's weights. Quantised matrices are cut as they are, so they keep their values."""
 
+from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
+from itertools import accumulate
+from math import ceil
 
 import torch
 from torch import Tensor
 
 from ..model.mixers import Attention, DeltaNet, LatentAttention
 from ..model.sharding import Share, head_shares, shard, value_width, width_share
-from ..model.spec import GROUP, MX_GROUP, Format, Mlp, ModelSpec
+from ..model.spec import OF_EXPERTS, Format, Mlp, ModelSpec
 from .base import Layer, QuantisedWeights, Weights
 from .checkpoint import Checkpoint
+from .formats.banded import Band, Coded, bands_of, join
 from .formats.matrix import Quantised
 from .names import Projection, Projections
 from .safetensors_io import Stored
@@ -55,12 +59,30 @@ class Cut:
             at += share.size
         return part
 
-    def of_quantised(self, whole: Quantised, device: torch.device) -> Quantised:
+    def of_coded(self, whole: Coded, device: torch.device) -> Coded:
+        """A share of rows lies within one band."""
+        bands = bands_of(whole)
+        if self.axis or len(bands) == 1:
+            return join(self._of_band(band, device) for band in bands)
+        starts, parts = list(accumulate((band.shape[0] for band in bands[:-1]), initial=0)), []
+        for share in self.shares:
+            index = bisect_right(starts, share.start) - 1
+            own = Share(share.start - starts[index], share.stop - starts[index], share.size)
+            parts.append(Cut(0, [own])._of_band(bands[index], device))
+        return join(parts)
+
+    def _of_band(self, whole: Band, device: torch.device) -> Band:
         """Padding has a scale of zero."""
-        group = 1 if self.axis == 0 else MX_GROUP if whole.format == "mxfp4" else GROUP
-        groups = Cut(self.axis, [Share(s.start // group, -(-s.stop // group), s.size // group) for s in self.shares])
-        zeros = None if whole.zeros is None else groups.of(whole.zeros, device)
-        return replace(whole, codes=self.of(whole.codes, device), scales=groups.of(whole.scales, device), zeros=zeros)
+        if isinstance(whole, Tensor):
+            return self.of(whole, device)
+        if not self.axis:
+            return whole.with_parts([self.of(part, device) for part in whole.parts])
+        run, parts = whole.column_multiple, [self.of(whole.codes, device)]
+        runs = [Share(share.start // run, ceil(share.stop / run), share.size // run) for share in self.shares]
+        for part in whole.parts[1:]:
+            each = part.shape[1] // ceil(whole.shape[1] / run)
+            parts.append(Cut(1, [share.times(each) for share in runs]).of(part, device))
+        return whole.with_parts(parts)
 
 
 class _Shard:
@@ -146,20 +168,27 @@ class _QuantisedShard(_Shard, QuantisedWeights):
 
     def quantised_layer(
         self, index: int, device: torch.device, dtype: torch.dtype
-    ) -> tuple[Layer, dict[str, Quantised]]:
+    ) -> tuple[Layer, Mapping[str, Coded]]:
         layer, matrices = self._whole.quantised_layer(index, self._home or device, dtype)
         cuts = layer_cuts(self._whole.spec, index, self._rank, self._ranks)
-        return self._cut_layer(index, layer, device), _cut_codes(matrices, cuts, device)
+        return self._cut_layer(index, layer, device), self._cut_codes(index, "", matrices, cuts, device)
 
-    def quantised_expert(
-        self, layer: int, index: int, device: torch.device, dtype: torch.dtype
-    ) -> dict[str, Quantised]:
+    def quantised_expert(self, layer: int, index: int, device: torch.device, dtype: torch.dtype) -> Mapping[str, Coded]:
         whole = self._whole.quantised_expert(layer, index, self._home or device, dtype)
-        return _cut_codes(whole, self._expert_cuts(), device)
+        return self._cut_codes(layer, OF_EXPERTS, whole, self._expert_cuts(), device)
 
     def quantised_head(self, device: torch.device, dtype: torch.dtype) -> Quantised:
         head = self._whole.quantised_head(self._home or device, dtype)
-        return head if head.codes.device == device else _stacked(_all(len(head.codes))).of_quantised(head, device)
+        return head.with_parts([part.to(device) for part in head.parts])
+
+    def _cut_codes(
+        self, layer: int, prefix: str, matrices: Mapping[str, Coded], cuts: Mapping[str, Cut], device: torch.device
+    ) -> dict[str, Coded]:
+        def cuttable(name: str, matrix: Coded) -> Coded:
+            wanted = self.spec.formats_of(self.spec.layers[layer], prefix + name)
+            return matrix.shortened() if isinstance(matrix, Quantised) and matrix.format not in wanted else matrix
+
+        return {name: cuts[name].of_coded(cuttable(name, matrix), device) for name, matrix in matrices.items()}
 
 
 def layer_cuts(spec: ModelSpec, index: int, rank: int, ranks: int) -> dict[str, Cut]:
@@ -223,9 +252,3 @@ def _stacked(*blocks: tuple[Share, int]) -> Cut:
         shares.append(Share(at + share.start, at + share.stop, share.size))
         at += length
     return Cut(0, shares)
-
-
-def _cut_codes(
-    matrices: Mapping[str, Quantised], cuts: Mapping[str, Cut], device: torch.device
-) -> dict[str, Quantised]:
-    return {name: cuts[name].of_quantised(matrix, device) for name, matrix in matrices.items()}

@@ -1,6 +1,6 @@
 """A matrix whose rows come in several formats, or in none."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import accumulate, groupby
 
@@ -14,7 +14,7 @@ Band = Quantised | Tensor
 
 @dataclass(frozen=True)
 class Banded:
-    """It has `Quantised`'s methods. Neighbouring bands differ in format, and one may be of plain weights."""
+    """Neighbouring bands differ in format, and one may be of plain weights."""
 
     bands: tuple[Band, ...]
 
@@ -32,9 +32,6 @@ class Banded:
         owners, counts = torch.unique_consecutive(owners, return_counts=True)
         runs = zip(owners.tolist(), torch.split(taken, counts.tolist()), strict=True)
         return join(_rows(self.bands[owner], run - starts[owner]) for owner, run in runs)
-
-    def with_bands(self, change: Callable[[Band], Band]) -> "Coded":
-        return join(map(change, self.bands))
 
 
 Coded = Quantised | Banded  # A matrix of a quantised model, as the kernel takes it.

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ...model.formats import ENCODINGS, MX_GROUP
 from ...model.quant_config import Scheme
-from ...model.spec import GROUP, MX_GROUP
 from . import mxfp4
 from .grouped import Grouped
 from .matrix import Quantised, e2m1
@@ -46,14 +46,22 @@ def parts(scheme: Scheme, rows: int, columns: int) -> dict[str, Part]:
 
 
 def unpack(scheme: Scheme, read: Callable[[str], Tensor], rows: int, columns: int, dtype: torch.dtype) -> Quantised:
-    """`read` gives one of `parts`. Codes and zero points carry over exactly; scales are rounded to `dtype`."""
-    assert scheme.format
-    if scheme.format == "mxfp4":
+    """`read` gives one of `parts`. Codes and zero points carry over exactly, and so do NVFP4's scales.
+
+    Other scales are rounded to `dtype`.
+    """
+    format = scheme.format_for(columns)
+    assert format
+    if format == "mxfp4":
         return mxfp4.unpack(read("blocks"), read("scales"))
+    if scheme.layout in _NVFP4:
+        codes, multiples, whole = _nvfp4(scheme, read)
+        scales = whole.repeat(rows, columns // ENCODINGS[format].block)
+        return Quantised(format, codes, scales, multiples=multiples.view(torch.uint8))
     codes, scales, zeros = _by_row(scheme, read, rows, columns)
-    group = torch.arange(0, columns, GROUP, device=codes.device) // (scheme.columns or columns)
+    group = torch.arange(0, columns, ENCODINGS[format].group, device=codes.device) // (scheme.columns or columns)
     return Quantised(
-        scheme.format,
+        format,
         codes.view(torch.uint8).contiguous(),
         scales.to(dtype)[:, group],
         None if zeros is None else zeros[:, group],
@@ -61,7 +69,7 @@ def unpack(scheme: Scheme, read: Callable[[str], Tensor], rows: int, columns: in
 
 
 def unpack_grouped(scheme: Scheme, read: Callable[[str], Tensor], rows: int, columns: int) -> Grouped:
-    """As `unpack`, for a model that is widened. Nothing is rounded."""
+    """As `unpack`, for a matrix that is widened. Nothing is rounded."""
     codes, scales, zeros = _by_row(scheme, read, rows, columns)
     offsets = None if zeros is None else -scales.float() * zeros
     return Grouped(codes, min(scheme.columns or columns, columns), scales.float(), offsets)
@@ -75,12 +83,9 @@ def _by_row(
     match scheme.layout:
         case "fp8":
             codes, scales = read("weight"), read("weight_scale")
-        case "nvfp4" | "nvfp4_packed":  # Twice an E2M1 value is a whole number.
-            packed, whole = map(read, _NVFP4[scheme.layout])
-            doubled = e2m1(torch.arange(16, device=packed.device)).mul_(2).to(torch.int8)
-            codes = doubled[torch.stack([packed & 15, packed >> 4], -1).flatten(1).int()]
-            scales = read("weight_scale").float() / 2
-            scales = scales * whole if scheme.layout == "nvfp4" else scales / whole
+        case "nvfp4" | "nvfp4_packed":
+            codes, multiples, whole = _nvfp4(scheme, read)
+            codes, scales = e2m1(codes), multiples.float() * whole
         case "packed" | "packed_symmetric":  # Signed values and zero points, both stored with 8 added.
             codes, scales = _nibbles(read("weight_packed")), read("weight_scale")
             zeros = torch.full_like(scales, 8, dtype=torch.uint8)
@@ -96,6 +101,13 @@ def _by_row(
 
     band = torch.arange(rows, device=codes.device) // (scheme.rows or rows)
     return codes[:rows, :columns], scales[band], None if zeros is None else zeros[band]
+
+
+def _nvfp4(scheme: Scheme, read: Callable[[str], Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+    """The codes, their groups' scales, and the FP32 that multiplies them all. compressed-tensors stores its inverse."""
+    packed, whole = map(read, _NVFP4[scheme.layout])
+    codes = torch.stack([packed & 15, packed >> 4], -1).flatten(1)
+    return codes, read("weight_scale"), whole.float() if scheme.layout == "nvfp4" else 1 / whole.float()
 
 
 def _nibbles(words: Tensor, order: tuple[int, ...] | None = None) -> Tensor:

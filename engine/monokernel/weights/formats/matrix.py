@@ -10,7 +10,18 @@ from torch import Tensor
 from ...model.formats import ENCODINGS, GROUP, SHORT, Format
 from .grouped import Grouped
 
-__all__ = ["GROUP", "SCALE_LIMIT", "Format", "Quantised", "e2m1", "group_count", "grouped", "slabs", "stack"]
+__all__ = [
+    "GROUP",
+    "SCALE_LIMIT",
+    "Format",
+    "Quantised",
+    "e2m1",
+    "group_count",
+    "grouped",
+    "keeps_runs",
+    "slabs",
+    "stack",
+]
 
 SCALE_LIMIT = 128  # The kernel folds a power of two into each scale, which must not overflow.
 _ROUNDED = ("fp8", "int4", "mxfp4")
@@ -60,8 +71,7 @@ class Quantised:
         width, total = self.column_multiple, self.shape[1]
         taken = torch.arange(total, device=self.codes.device)[columns]
         runs = taken[::width] // width
-        whole = (runs[:, None] * width + torch.arange(width, device=runs.device)).flatten()
-        if not torch.equal(taken, whole[: len(taken)]) or (len(taken) % width and taken[-1] + 1 < total):
+        if not keeps_runs(taken, self.format) or (len(taken) % width and taken[-1] + 1 < total):
             raise ValueError(f"a matrix in {self.format} is cut only between runs of {width} columns")
 
         def of_runs(part: Tensor) -> Tensor:
@@ -121,6 +131,13 @@ class Quantised:
         if self.format.startswith("nvfp4") and self.multiples is not None and self.multiples.max() >= 0x7F:
             return "a scale that is negative, or not a number"
         return None
+
+
+def keeps_runs(columns: Tensor, format: Format) -> bool:
+    """Whether this order of columns leaves together those that share a scale."""
+    width = ENCODINGS[format].column_multiple
+    whole = columns[::width, None] // width * width + torch.arange(width, device=columns.device)
+    return torch.equal(columns, whole.flatten()[: len(columns)])
 
 
 def e2m1(codes: Tensor) -> Tensor:

@@ -135,13 +135,10 @@ def _hybrid(own: Settings, family: str) -> Values:
 
 
 def _gpt_oss(own: Settings) -> Values:
-    """Experts that are all in MXFP4 stay so."""
     values = _decoder(own, "gpt_oss") | _experts(own)
     values["sliding_window"] = own.integer("attention.sliding_window")
     values["intermediate_size"] = values["moe_intermediate_size"]
     values["rope_parameters"]["truncate"] = False  # As its authors have it.
-    if all(stored.dtype == "MXFP4" for name, stored in own.tensors.items() if name.endswith("_exps.weight")):
-        values["quantization_config"] = {"quant_method": "mxfp4"}
     return values
 
 

@@ -24,18 +24,17 @@ def as_config(header: Header) -> Values:
     if not isinstance(tokens := metadata.get("tokenizer.ggml.tokens"), list):
         raise metadata.wrong("tokenizer.ggml.tokens", "the vocabulary")
     values = ARCHITECTURES[header.architecture](Settings(header))
-    return values | {"vocab_size": len(tokens)} | _storage(header, keeps_experts="quantization_config" in values)
+    return values | {"vocab_size": len(tokens)} | _storage(header)
 
 
-def _storage(header: Header, keeps_experts: bool) -> Values:
+def _storage(header: Header) -> Values:
     """A file does not say what its weights were before they were quantised. BF16 has the range for any model."""
     held: Counter[str] = Counter()
     for stored in header.tensors.values():
-        if not (keeps_experts and stored.key.endswith("_exps.weight")):
-            held[stored.dtype] += stored.size
+        held[stored.dtype] += stored.size
     kinds = [kind for kind, _ in held.most_common()]
     if not (quantised := [kind for kind in kinds if kind not in FLOATS]):
         return {"dtype": _DTYPES.get(next(iter(kinds), ""), "bfloat16")}
     code = header.metadata.get("general.file_type")
-    name = _FILE_TYPES.get(code) if type(code) is int and not keeps_experts else None
+    name = _FILE_TYPES.get(code) if type(code) is int else None
     return {"dtype": "bfloat16", GGUF_TYPE: name if name and name not in FLOATS else quantised[0]}

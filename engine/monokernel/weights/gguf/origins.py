@@ -10,11 +10,14 @@ import torch
 from torch import Tensor
 
 from ...errors import ModelError
+from ...model.formats import SHORT, Format
 from ...model.mixers import DeltaNet, LatentAttention
 from ...model.spec import ModelSpec
+from ..formats import ggml
+from ..formats.matrix import Quantised, keeps_runs
 from ..safetensors_io import Shape, Stored
 from .header import Header, inconsistent
-from .values import is_readable, widen
+from .values import is_readable, unpack, widen
 
 _NAME = re.compile(r"model\.layers\.(\d+)\.(.+)")
 _EXPERT = re.compile(r"experts\.(\d+)\.(gate|up|down)_proj\.(weight|bias)")
@@ -34,6 +37,25 @@ _TILED_VALUES = ("qwen35", "qwen35moe")
 class Origin:
     parts: tuple[Stored, ...]
     undo: Callable[..., Tensor] = lambda values: values  # Takes each part's values.
+    axis: int = 0  # For a matrix of one part, `undo` only picks and reorders along this.
+
+    @property
+    def format(self) -> Format | None:
+        """The kernel's that holds this matrix. Columns that share a scale must stay together."""
+        if len(self.parts) > 1 or (stored := ggml.TYPES.get(self.parts[0].dtype)) is None:
+            return None
+        formats = (stored, SHORT.get(stored, stored))
+        return next((each for each in formats if not self.axis or keeps_runs(self._order, each)), None)
+
+    def quantised(self, device: torch.device) -> Quantised:
+        matrix = unpack(self.parts[0], device)
+        if self.axis:
+            return (matrix if self.format == matrix.format else matrix.shortened()).take_columns(self._order)
+        return matrix if torch.equal(self._order, torch.arange(matrix.shape[0])) else matrix.take_rows(self._order)
+
+    @property
+    def _order(self) -> Tensor:
+        return self.undo(torch.arange(self.parts[0].shape[self.axis]).unsqueeze(1 - self.axis)).flatten()
 
     def read(self, device: torch.device) -> Tensor:
         return self.undo(*(widen(part, device) for part in self.parts))
@@ -59,13 +81,15 @@ class Origins:
         halves = ("linear_attn.in_proj_b.weight", "linear_attn.in_proj_a.weight")
         if isinstance(mixer, DeltaNet) and rest in halves and self._has(f"{block}ssm_ba.weight"):
             both = self.take(f"{block}ssm_ba.weight", (2 * shape[0], shape[1]))  # By key head.
-            return Origin((both,), lambda x: x.view(mixer.key_heads, 2, -1)[:, halves.index(rest)].reshape(shape))
+            return Origin(
+                (both,), lambda x: x.view(mixer.key_heads, 2, -1)[:, halves.index(rest)].reshape(shape[0], -1)
+            )
 
         suffixed = name if name.endswith((".weight", ".bias")) else f"{name}.weight"
         key = block + _KEYS[rest] if rest in _KEYS else self._keys.get_name(suffixed, (".weight", ".bias"))
         stored = (self.take(key or name, shape),)
         if isinstance(mixer, DeltaNet) and rest.startswith("linear_attn."):
-            return Origin(stored, partial(self._of_delta_net, mixer, rest))
+            return Origin(stored, partial(self._of_delta_net, mixer, rest), axis=int("out_proj" in rest))
         if self._spec.names.zero_centred_norms and rest.endswith("norm.weight"):
             return Origin(stored, lambda x: x.float() - 1)
         if self._header.architecture in _PAIRED_ROPE and rest.startswith(("self_attn.q_proj", "self_attn.k_proj")):

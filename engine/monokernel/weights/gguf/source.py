@@ -15,6 +15,7 @@ from ...errors import ModelError
 from ...files import write_whole
 from ...model.config import Config
 from ...model.families import read_spec
+from ...model.quant_config import GGUF_FORMATS
 from ..base import Weights
 from ..hub import Source
 from ..safetensors_io import Stored
@@ -41,8 +42,10 @@ class GgufSource(Source):
         self.folder.mkdir()
         self._parts = [self._read(name) for name in self._names]
         self._header = _joined(self._parts)
-        self._write("config.json", config := as_config(self._header))
+        config = as_config(self._header)
         self._tensors = Tensors(self._header, read_spec(Config(config, str(self.path))))
+        self._config = Config(config | {GGUF_FORMATS: self._tensors.formats()}, str(self.path))
+        self._write("config.json", dict(self._config.values))
 
     def fetch(self, patterns: Sequence[str], stage: str) -> None:
         if "tokenizer.json" in patterns:
@@ -62,7 +65,7 @@ class GgufSource(Source):
 
     def weights(self) -> Weights:
         self.tensors()
-        return self._tensors.open(self)
+        return self._tensors.open(self, self._config)
 
     def _read(self, name: str) -> Header:
         file = self._files.folder / name

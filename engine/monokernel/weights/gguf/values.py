@@ -32,8 +32,9 @@ def widen(stored: Stored, device: torch.device) -> Tensor:
     return values.view(stored.shape)
 
 
-def mxfp4(stored: Stored, device: torch.device) -> Quantised:
-    matrix = ggml.unpack("mxfp4", _blocks(stored).to(device))
+def unpack(stored: Stored, device: torch.device) -> Quantised:
+    """A matrix of one of `ggml.TYPES`."""
+    matrix = ggml.unpack(ggml.TYPES[stored.dtype], _blocks(stored).to(device))
     if flaw := matrix.flaw():
         raise inconsistent(stored.file, f"{stored.key} has {flaw}")
     return matrix

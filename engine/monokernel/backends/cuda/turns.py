@@ -20,7 +20,8 @@ from .drafter import PackedDrafter
 from .prefill import Prefill
 
 SLICE_SECONDS = 0.03  # From a running answer's last delivery until a prefill is to give way.
-_LEAST_SECONDS = 0.005
+# Where steps are too slow for that, a slice still lasts as long as they did, within these bounds.
+_LEAST_SECONDS, _MOST_SECONDS = 0.005, 0.25
 _DECODE_SHARE = 1 / 3  # After a slice, the answers get this much of its time.
 
 
@@ -43,7 +44,7 @@ class PrefillTurns:
     def __init__(self, prefill: Prefill, drafter: PackedDrafter | None, batch: Batch, cache: PrefixCache) -> None:
         self._prefill, self._drafter, self._batch, self._cache = prefill, drafter, batch, cache
         self._taken = False
-        self._rest_until = 0.0
+        self._rest_until = self._ended_at = 0.0  # Of the latest slice.
 
     def run(
         self, own: Conversation, text: Sequence[int], key: Key, end: int, long_rope: bool, cancelled: Event
@@ -82,14 +83,16 @@ class PrefillTurns:
             self._batch.pause()
             began = time.perf_counter()
             due = min((each.served_at for each in others), default=math.inf) + SLICE_SECONDS
-            deadline = _Deadline(max(due, began + _LEAST_SECONDS), cancelled) if others else cancelled
+            least = min(max(_LEAST_SECONDS, began - self._ended_at if resume else 0), _MOST_SECONDS)
+            deadline = _Deadline(max(due, began + least), cancelled) if others else cancelled
             # The conversation may have moved since the last slice.
             snapshots = {stop: self._cache.snapshot_space(own, stop) for stop in stops}
             drafter, attached = self._drafter, own.attached
             read_taps = partial(drafter.prefill, text, attached) if drafter and attached is not None else None
             done = self._prefill.run(ids, own.caches, start, deadline, read_taps, snapshots, long_rope, resume)
+            self._ended_at = time.perf_counter()
             if not (done and last):
-                self._rest_until = (now := time.perf_counter()) + _DECODE_SHARE * (now - began)
+                self._rest_until = self._ended_at + _DECODE_SHARE * (self._ended_at - began)
             if done:
                 return
             resume = True

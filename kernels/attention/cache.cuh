@@ -43,8 +43,8 @@ struct Cached {
   KvCode<A>* values;
   int first;
   int root;  // Positions from here are a draft's ancestors, which are in AttentionScratch instead.
-  // A node's positions span less than a ring, so each is in the lap that begins at `lap`, or in the next.
-  u32 lap = 0, next_lap = 0;
+  // In a ring, its size. Positions then count from the start of a lap, and a node's all lie in that lap or the next.
+  u32 ring = 0;
 
   DEVICE Cached(const State& state, const Node& node, const Schedule<A>& schedule, int layer, int head)
       : first(schedule.first), root(node.root_position()) {
@@ -52,15 +52,18 @@ struct Cached {
     keys = cache.head(head);
     values = keys + (A::kCacheParts - 1) * A::kKvHeads * cache.head_values();  // A latent serves as both.
     if constexpr (LayerCache<A>::kRings) {
-      const u32 lowest = lesser(first, greater(root - 1, 0));
-      lap = lowest - cache.slot(lowest);
-      next_lap = cache.is_ring ? lap + kRingPositions : 0;
+      const int lowest = lesser(first, greater(root - 1, 0)), lap = lowest - cache.slot(lowest);
+      first -= lap;
+      root -= lap;
+      ring = cache.is_ring ? kRingPositions : 0;
     }
   }
   DEVICE int position(int tile, int within) const { return first + tile * kTilePositions + within; }
-  DEVICE int slot(int position) const {
-    return LayerCache<A>::kRings ? lesser<u32>(position - lap, position - next_lap) : position;
+  // How many positions a node sees, from the start of a tile.
+  DEVICE int seen(const Node& node, int tile) const {
+    return (LayerCache<A>::kRings ? root + node.depth : node.position) - position(tile, 0);
   }
+  DEVICE int slot(int position) const { return lesser<u32>(position, position - ring); }
   // Positions that are not cached repeat the last that is: what lies there might not be a number.
   template <int Tokens>
   DEVICE u32 offset(int tile, int within) const {

@@ -12,7 +12,7 @@ DEVICE void sweep_alone(const State& state, const Task<A, Tokens>& task, const C
                         Tile<A, Tokens>& tile, Softmax<A, Tokens>& softmax) {
   const int stride = kWarps * task.schedule.splits;
   int index = task.first_tile(state);
-  const auto valid = [&] { return node.position - cached.position(index, 0); };
+  const auto valid = [&] { return cached.seen(node, index); };
   if (index < task.tiles()) {
     tile.patch_keys(cached, index, node);
     tile.patch_values(cached, index, node);
@@ -40,7 +40,7 @@ DEVICE void sweep_overlapped(const State& state, const Task<A, Tokens>& task, co
     const bool more = index + stride < task.tiles();
     prefetch_tile(task, cached, index + kTilesAhead * stride);
     tile.patch_keys(cached, index, node);
-    const Words<2> weights = softmax.template score<false>(tile, node.position - cached.position(index, 0));
+    const Words<2> weights = softmax.template score<false>(tile, cached.seen(node, index));
     if (more) tile.load_keys(cached, index + stride);
     tile.patch_values(cached, index, node);
     softmax.accumulate(tile, weights);

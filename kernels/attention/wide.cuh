@@ -58,7 +58,7 @@ DEVICE Floats<4> score_tile(const Cached<A>& cached, const Node& child, int inde
     tile.patch_keys(cached, index, child, channel);
     tile.multiply_keys(dots, channel);
   }
-  return scaled_scores<A>(dots, child.position - cached.position(index, 0));
+  return scaled_scores<A>(dots, cached.seen(child, index));
 }
 
 // This warp's value channels are the kParts from `channel`.

@@ -5,12 +5,14 @@ from dataclasses import replace
 import pytest
 import torch
 
+from monokernel.backends.cuda.decoder import Decoder
 from monokernel.backends.cuda.sequence import Sequence
 from monokernel.backends.ngram.proposer import CERTAIN, PRIOR_RATES
+from monokernel.errors import BackendError
 from monokernel.model.kv import ring_positions, with_kv
 from monokernel.model.spec import Rope
 from monokernel.reference import attention
-from monokernel.reference.cache import as_stored, cache_shape, read_positions, recurrent_state
+from monokernel.reference.cache import as_stored, cache_shape, read_positions, recurrent_state, stacked_positions
 from monokernel.reference.model import Model
 from monokernel.request import Sampling
 from tests.support.drafters import make_drafter
@@ -112,3 +114,22 @@ def test_trees_and_a_neighbour_of_another_capacity_change_no_bit(rig, monkeypatc
     assert sum(verdict.drafted for sequence, _ in pairs for verdict in sequence.take().verdicts) >= 6
     for (_, found), (_, expected) in zip(pairs, alone, strict=True):
         assert torch.equal(found, expected)
+
+
+def test_the_other_way_to_fetch_tiles_changes_no_bit(rig):
+    plan = rig.backend.plan
+    changes = {"kv_overlap": not plan.tuning.kv_overlap, "kv_prefetch_bytes": 0 if rig.spec.kv_format else 32}
+    decoders = rig.backend.kernels.single, Decoder(rig.backend.ranks, replace(plan, changes=plan.changes | changes))
+    job = rig.job(random_tokens(rig.spec, 400), 1)  # Warps have several tiles, and the last ends the cache.
+    runs = [begun(rig, job, 398, 400) for _ in decoders]
+    for decoder, (sequence, _) in zip(decoders, runs, strict=True):
+        decoder.run([sequence])
+    assert torch.equal(runs[0][1], runs[1][1])
+
+
+def test_nan_in_a_prompts_keys_is_an_error_and_not_a_large_number(rig):
+    sequence, _ = begun(rig, rig.job(random_tokens(rig.spec, 4), 1), 3, 4)
+    for view in stacked_positions(rig.spec, sequence.cache).values():
+        view[:, 0, 0, 1, :1] = torch.tensor([torch.nan]).to(view)
+    with pytest.raises(BackendError, match="NaN"):
+        rig.backend.kernels.single.run([sequence])

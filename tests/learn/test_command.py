@@ -4,6 +4,7 @@ import re
 import pytest
 
 from monokernel.cli import main
+from monokernel.errors import UnsupportedError
 from monokernel.learn.subject import open_subject
 from monokernel.learn.trainer import Trainer
 from monokernel.weights.drafter_files import read_training
@@ -11,6 +12,7 @@ from monokernel.weights.drafter_store import load_drafter, store
 from monokernel.weights.hub import Source
 from tests.support.checkpoints import edit_json, save_checkpoint
 from tests.support.families import CASES, save_case
+from tests.support.laneformer import save_laneformer
 
 
 @pytest.fixture
@@ -84,3 +86,9 @@ def test_each_family_and_format_gives_a_drafter_that_loads(learn, tmp_path, fami
     assert status == 0, err
     (folder,), subject = store().iterdir(), open_subject(model)
     assert load_drafter(Source(folder), "", subject.stored, subject.origin.identity).spec.taps in ((0, 1), (1, 2))
+
+
+def test_a_model_with_lanes_is_refused(tmp_path):
+    save_laneformer(tmp_path)
+    with pytest.raises(UnsupportedError, match="lanes"):
+        open_subject(tmp_path)

@@ -16,7 +16,8 @@ from monokernel.model.kv import earliest_cut, kv_note, ring_positions, with_kv
 from monokernel.model.memory import MOST_SNAPSHOTS, cache_bytes
 from monokernel.model.presets import SHAPES
 from monokernel.reference import attention
-from monokernel.reference.cache import FP8, as_stored, cache_shape, context_of, copy_prefix, stacked_positions
+from monokernel.reference.cache import cache_shape, context_of, copy_prefix, stacked_positions
+from monokernel.reference.fp8_cache import narrow, widen
 from monokernel.reference.model import Model
 from monokernel.request import Sampling
 from monokernel.weights.random import RandomWeights
@@ -123,8 +124,9 @@ def test_fp8_costs_a_few_hundredths_also_when_widened_a_head_at_a_time(case, mon
 
 
 def test_fp8_saturates_and_keeps_nan():
-    stored = as_stored(torch.tensor([1e4, -470, 17, 2**-9, torch.nan]), torch.empty(0, dtype=FP8))
-    torch.testing.assert_close(stored.float(), torch.tensor([448, -448, 16, 2**-9, torch.nan]), equal_nan=True)
+    found = widen(narrow(torch.tensor([1e4, -470, 17, 19, 2**-9, torch.nan])), torch.float32)
+    expected = torch.tensor([448, -448, 16, 20, 2**-9, torch.nan])
+    torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
 
 
 def test_large_biases_in_slow_channels_are_kept_out_of_an_fp8_cache():

@@ -7,7 +7,8 @@ from torch import Tensor
 from ..model.kv import WIDENED_VALUES
 from ..model.spec import Attention, LayerSpec
 from ..weights.base import Layer
-from .cache import FP8, as_stored, joined, read_positions, write_positions
+from .cache import as_stored, joined, read_positions, write_positions
+from .fp8_cache import FP8, widen
 from .norm import rms_norm
 from .rope import rotate
 
@@ -75,9 +76,9 @@ def attend(
     kv_heads, mixed = seen.shape[1], []
     step, group = max(1, WIDENED_VALUES // seen[:, 0].numel()), len(queries) // kv_heads
     for head in range(0, kv_heads, step):
-        own, widened = slice(head * group, (head + step) * group), seen[:, head : head + step].to(queries.dtype)
+        own, widened = slice(head * group, (head + step) * group), widen(seen[:, head : head + step], queries.dtype)
         mixed.append(_attend_to(queries[own], widened, start, window, None if sinks is None else sinks[own], scale))
-        del widened
+        del widened  # Before the next is made.
     return mixed[0] if len(mixed) == 1 else torch.cat(mixed, 1)
 
 

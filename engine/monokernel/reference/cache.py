@@ -15,9 +15,7 @@ from torch import Tensor
 from ..model.kv import held_values, ring_positions, ringed_values, value_bytes
 from ..model.mixers import Attention, DeltaNet
 from ..model.spec import LayerSpec, ModelSpec
-
-FP8 = torch.float8_e4m3fn
-_LARGEST_FP8 = torch.finfo(FP8).max
+from .fp8_cache import FP8, narrow
 
 
 class State(NamedTuple):
@@ -130,9 +128,7 @@ def copy_prefix(spec: ModelSpec, source: Tensor, target: Tensor, length: int) ->
 
 def as_stored(new: Tensor, cache: Tensor) -> Tensor:
     """Keys and values, rounded to the dtype of a layer's or a run's view."""
-    if cache.dtype == FP8 != new.dtype:
-        new = new.clamp(-_LARGEST_FP8, _LARGEST_FP8)  # The cast would make NaN of the rest.
-    return new.to(cache.dtype)
+    return narrow(new) if cache.dtype == FP8 and new.dtype != FP8 else new.to(cache.dtype)
 
 
 def write_positions(cache: Tensor, start: int, new: Tensor) -> None:

@@ -103,6 +103,10 @@ def tuning_for(spec: ModelSpec, gpu: Gpu, drafts: bool, card_ranks: int = 1) -> 
         tuning = replace(tuning, whole_graph_tokens=0, fed_tokens=16, in_flight_kb=64)
         if tuning.prefetch_slots:  # A large model.
             tuning = replace(tuning, prefetch_slots=16, count_arrivals=True, multi_holds_addresses=True)
+    if spec.parameters_per_layer > 5e8 and not (spec.format or spec.experts) and gpu.capability == (9, 0):
+        tuning = replace(
+            tuning, in_flight_kb=96
+        )  # Exchanges are so rare that it matters little what they queue behind.
     if not all(isinstance(kind.mixer, Attention) and kind.mixer.head_dim <= 128 for kind in spec.kinds):
         tuning = replace(tuning, count_arrivals=False, quantised_depth=2)  # These mixers leave no register for either.
     if spec.experts.format if spec.experts else spec.layer_format:

@@ -60,7 +60,7 @@ _CONTEXT_TARGETS = {
     8192: {"at_least": rate(780)},
     32_000: {"at_least": {"bandwidth_share": 0.7}},
 }
-# Each inner list is one load of a model. A case with sampling or of a baseline follows its plain case, for the ratio.
+# Each inner list is one load. A case with sampling, ranks or a baseline follows its plain case, for the ratio.
 GROUPS: dict[str, list[list[Trial]]] = {
     "dense": [
         [
@@ -108,6 +108,16 @@ GROUPS: dict[str, list[list[Trial]]] = {
     "calculator": [
         *([short(replace(LLAMA, weights=weights))] for weights in ("fp8", "int4")),
         *([short(Case(shape))] for shape in ("qwen2.5-coder-0.5b", "qwen3-0.6b")),
+    ],
+    "long": [
+        [Trial(replace(QWEN, context=32_000), 2, {"bandwidth_share": 0.85})],
+        [Trial(replace(QWEN, context=32_000, kv="fp8"), 2, rate(760))],
+        [Trial(replace(CODER, context=2048), 2, {}, {"first_token_ms": 70})],
+    ],
+    "ranks": [
+        [Trial(LARGE, 2)],
+        [Trial(replace(LARGE, ranks=4), 2, {"speedup": 0.85})],
+        [Trial(Case("laneformer-2b"), 3, {"bandwidth_share": 0.85})],
     ],
     "baselines": [
         *([Trial(case, runs)] for case, runs in ((SMOL, 5), (QWEN, 5), (OSS, 2), (CODER, 2))),

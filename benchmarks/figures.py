@@ -1,6 +1,7 @@
 """Measures the GPU figures that the docs and the calculator use, and sets each beside its target for an H100.
 
-    python benchmarks/figures.py measured.json                 # all but the baselines
+    python benchmarks/figures.py measured.json                 # the docs' tables
+    python benchmarks/figures.py measured.json long ranks      # long contexts, --kv fp8, --ranks and lanes
     python benchmarks/figures.py measured.json baselines       # torch.compile and transformers, which are slow
     python benchmarks/figures.py measured.json --match batch   # the cases whose options match
     python benchmarks/figure_docs.py measured.json             # anywhere: adopt them
@@ -23,7 +24,7 @@ from figure_cases import GROUPS, USUAL_GROUPS, Trial
 
 from monokernel import DeviceLostError, Engine, MonokernelError
 from monokernel.backends.cuda import source
-from monokernel.backends.cuda.plan import Plan, multi_token
+from monokernel.backends.cuda.plan import multi_token, plan_ranks
 from monokernel.backends.cuda.runtime import CudaRuntime
 from monokernel.bench.measure import measure
 from monokernel.bench.memory import release_memory
@@ -34,11 +35,12 @@ from monokernel.cli.commands.bench_options import checked_workload
 from monokernel.estimate.figures import Case, Figures, read_figures, write_figures
 from monokernel.files import check_writable
 from monokernel.gpus import card_of
+from monokernel.model.kv import with_kv
 from monokernel.model.precision import quantised_spec
 from monokernel.model.presets import SHAPES
 from monokernel.options import CPU_MODEL
 from monokernel.runtime.engine import engine_from_weights
-from monokernel.runtime.internals import finish_loading
+from monokernel.runtime.internals import finish_loading, loaded_model
 from monokernel.weights.random import RandomWeights
 
 Json = dict[str, Any]
@@ -65,6 +67,8 @@ def load_options(trials: list[Trial]) -> Json:
         "context": max(workload.context + workload.tokens for workload in workloads),
         "speculate": any(trial.case.workload for trial in trials),
         "max_batch": max(workload.batch for workload in workloads),
+        "kv": trials[0].case.kv,
+        "ranks": trials[0].case.ranks,
     }
 
 
@@ -74,7 +78,8 @@ def compile_together(loads: list[list[Trial]]) -> None:
     for trials in loads:
         case, options = trials[0].case, load_options(trials)
         with suppress(MonokernelError):
-            plan = Plan(quantised_spec(SHAPES[case.shape], case.weights), runtime.gpu)
+            spec = with_kv(quantised_spec(SHAPES[case.shape], case.weights), case.kv)
+            plan = plan_ranks(spec, [runtime.gpu], case.ranks)
             if options["speculate"] or options["max_batch"] > 1:
                 programs.insert(0, source.decode_program(multi_token(plan)))  # The slowest start first.
             programs += [source.decode_program(plan), source.repack_program(plan)]
@@ -133,7 +138,11 @@ class Session:
         case, card = trial.case, card_of(device)
         # Cards of one kind differ by more than sampling costs, so a ratio is only to a figure of this session.
         plain = Case(case.shape, case.real, case.weights)
-        if (case.sampling or case.backend != plain.backend) and plain in self._rates and not case.workload:
+        if (
+            (case.sampling or case.ranks or case.backend != plain.backend)
+            and plain in self._rates
+            and not case.workload
+        ):
             found["speedup"] = round(found["tokens_per_second"] / self._rates[plain], 4)
         if case == plain:
             self._rates[case] = found["tokens_per_second"]
@@ -167,10 +176,11 @@ def run_load(trials: list[Trial], model: str, session: Session) -> None:
     try:
         with load(trials[0].case, load_options(trials), model) as engine:
             report(name, engine.info.weights)
+            card = loaded_model(engine).backend.device  # Without its count of ranks.
             for trial in trials:
                 name = " ".join(options_of(trial.case))
                 try:
-                    report(name, session.record(trial, engine.info.device, run_bench(engine, arguments_of(trial))))
+                    report(name, session.record(trial, card, run_bench(engine, arguments_of(trial))))
                 except DeviceLostError:
                     raise
                 except MonokernelError as error:

@@ -9,7 +9,7 @@ import pytest
 
 from monokernel import MonokernelError
 from monokernel.estimate.figures import SHIPPED, Case, read_figures, write_figures
-from monokernel.estimate.measurements import read_rows
+from monokernel.estimate.measurements import read_rows, rows_of
 
 ROOT = Path(__file__).parents[2]
 
@@ -37,6 +37,13 @@ def test_another_version_or_layout_is_named(tmp_path, old, new, message):
 def test_the_calculator_has_one_value_for_a_case():
     cases = [(row.shape, row.weights, row.gpu, row.context) for row in read_rows()]
     assert len(cases) == len(set(cases)) > 20
+
+
+def test_the_calculator_is_not_fitted_to_ranks_lanes_or_an_fp8_cache():
+    plain = Case("qwen2.5-coder-7b")
+    cases = (plain, Case(plain.shape, ranks=4), Case(plain.shape, kv="fp8"), Case("laneformer-2b"))
+    figures = {"H100": {case: {"tokens_per_second": rate, "source": "a test"} for rate, case in enumerate(cases, 1)}}
+    assert [row.tokens_per_second for row in rows_of(figures)] == [1]
 
 
 def test_the_docs_show_the_shipped_figures():

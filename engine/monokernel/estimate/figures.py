@@ -27,10 +27,12 @@ class Case:
     sampling: str = ""  # As options, such as "--top-p 0.8".
     profile: bool = False
     backend: str = "monokernel"
+    kv: str | None = None
+    ranks: int | None = None  # On one card.
 
     @property
     def plain(self) -> bool:
-        """One greedy request in the kernel, without speculation."""
+        """One greedy request in the kernel, without speculation, --kv or --ranks."""
         return self == Case(self.shape, self.real, self.weights, self.context, self.tokens)
 
     def changes(self) -> dict[str, Any]:

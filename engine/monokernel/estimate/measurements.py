@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from ..model.presets import SHAPES
 from .figures import Figures, read_figures
 
 
@@ -46,5 +47,5 @@ def rows_of(figures: Figures) -> list[Row]:
         Row(c.shape, c.weights, card, c.context + c.tokens // 2, float(found["tokens_per_second"]), found["source"])
         for card, cases in figures.items()
         for c, found in cases.items()
-        if c.plain and "tokens_per_second" in found
+        if c.plain and "tokens_per_second" in found and not SHAPES[c.shape].lanes  # Those run as ranks.
     ]

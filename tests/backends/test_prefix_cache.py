@@ -138,8 +138,39 @@ def test_the_least_recently_used_is_evicted_once_the_others_have_no_headroom_lef
 
 
 def test_short_conversations_take_little_and_only_so_many_are_kept():
-    cache, firsts = make(context=256, contexts=1), range(20, 20 + pool.MOST_CONVERSATIONS)
+    cache, firsts = make(context=320, contexts=1), range(20, 20 + pool.MOST_CONVERSATIONS)
     assert [serve(cache, [first, 0]) for first in (*firsts, *firsts, 5, 20)] == [0] * 16 + [1] * 16 + [0, 0]
+
+
+def bounces(monkeypatch):
+    sizes, bounce = [], arena._bounce
+    monkeypatch.setattr(
+        arena, "_bounce", lambda piece, *rest: sizes.append(piece.source.nbytes) or bounce(piece, *rest)
+    )
+    return sizes
+
+
+def test_short_requests_evict_each_other_and_move_nothing(monkeypatch):
+    cache, moved = make(), bounces(monkeypatch)
+    for first in range(60):
+        serve(cache, [first] * (1 + first % 4))
+    assert moved == []
+
+
+def test_a_few_more_are_evicted_where_a_gap_would_take_too_much_moving(monkeypatch):
+    def moved_and_kept(limit):
+        cache = make(context=400, contexts=1)
+        with monkeypatch.context() as patch:
+            patch.setattr(pool, "_LEAST_HEADROOM", 0)
+            patch.setattr(pool, "_HEADROOM_SHARE", 1000)
+            patch.setattr(pool, "MOVED_BYTES", limit)
+            for first in (*range(10), 0, 9, 1, 2, 3, 4, 5, 6, 7, 8):  # The two least recently used lie at the ends.
+                serve(cache, [first] * 38)
+            moved = bounces(patch)
+            serve(cache, [77] * 70)
+        return sum(moved) // cache_bytes(SPEC, 40), len(cache.pool.idle)
+
+    assert (moved_and_kept(1 << 30), moved_and_kept(0)) == ((8, 9), (0, 8))
 
 
 def test_a_conversation_cut_back_to_an_earlier_turn_leaves_the_longer_one_warm():

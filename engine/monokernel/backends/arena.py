@@ -55,6 +55,11 @@ class _Piece(NamedTuple):
     shift: int  # Its sign says whether it moves to higher addresses.
 
 
+class Arrangement(NamedTuple):
+    order: list[Extent]
+    moves: dict[Extent, tuple[int, int]]  # The offset and capacity of each that changes, in that order.
+
+
 class Arena:
     """Every rank's buffer is laid out alike. The device must be idle while anything here changes."""
 
@@ -80,16 +85,16 @@ class Arena:
         return self._layout(capacity).size
 
     def widest_gap(self) -> int:
-        return max(end - start for start, end in self._gaps(self.extents))
+        return max([end - start for start, end in self._gaps(self.extents)])
 
-    def place(self, extent: Extent, capacity: int, trims: Mapping[Extent, int]) -> None:
-        """Gives this capacity to an extent that is new, parked or in the arena, and those in `trims` to others.
+    def arrange(self, extent: Extent, capacity: int, trims: Mapping[Extent, int]) -> Arrangement:
+        """How to give this capacity to an extent that is new, parked or in the arena, and those in `trims` to others.
 
         All must fit together. Others move only if no gap is large enough, and then no further than they must.
         """
         others, size = [each for each in self.extents if each is not extent], self.size(capacity)
-        gaps = list(self._gaps(others))
-        index = next((index for index, (start, end) in enumerate(gaps) if end - start >= size), None)
+        gaps = self._gaps(others)
+        index = min([index for index, (start, end) in enumerate(gaps) if end - start >= size], default=None)
         if index is not None and not trims:
             moves = {extent: (gaps[index][0], capacity)}
             others.insert(index, extent)
@@ -102,8 +107,11 @@ class Arena:
                 index = self.extents.index(extent)
             others.insert(index, extent)
             moves = self._pushed(others, {**trims, extent: capacity}, start)
-        self._move(moves)
-        self.extents, self.free = others, self.total - sum(each.held for each in others)
+        return Arrangement(others, moves)
+
+    def place(self, arrangement: Arrangement) -> None:
+        self._move(arrangement.moves)
+        self.extents, self.free = arrangement.order, self.total - sum([each.held for each in arrangement.order])
 
     def remove(self, extent: Extent) -> None:
         if extent.offset is not None:
@@ -122,17 +130,13 @@ class Arena:
         self.free += extent.held
         _assign(extent, parked, None)
 
-    def _gaps(self, extents: Sequence[Extent]) -> Iterator[tuple[int, int]]:
+    def _gaps(self, extents: Sequence[Extent]) -> list[tuple[int, int]]:
         """The one before each of these, and the one after the last."""
-        start = 0
-        for each in extents:
-            assert each.offset is not None
-            yield start, each.offset
-            start = each.offset + each.held
-        yield start, self.total
+        starts = [0, *[(each.offset or 0) + each.held for each in extents]]
+        return list(zip(starts, [*[each.offset or 0 for each in extents], self.total], strict=True))
 
     def _pushed(self, order: list[Extent], resized: Mapping[Extent, int], start: int) -> dict[Extent, tuple[int, int]]:
-        """The offset and capacity of each that changes. `start` stands for the offset of one that has none."""
+        """`start` stands for the offset of one that has none."""
         capacities = [resized.get(each, each.capacity) for each in order]
         offsets, edge = [], 0
         for each, capacity in zip(order, capacities, strict=True):

@@ -12,12 +12,14 @@ import torch
 
 from ..model.drafter import DrafterSpec
 from ..model.spec import ModelSpec
-from .arena import Arena, Extent
+from .arena import Arena, Arrangement, Extent
 
 GRAIN = 256  # Positions. A capacity is a multiple of this, or the whole context.
 MOST_CONVERSATIONS = 16  # Each costs a new prompt one comparison.
 _CONTEXTS = 4  # The pool holds no more than this many whole ones, or one for each request of a batch.
 _LEAST_HEADROOM, _HEADROOM_SHARE = 4, 4  # Where memory is free, a cache gets this many grains more, or a quarter.
+_CHEAP_GRAINS = 2  # A conversation this short is prefilled again about as fast as others could be moved to keep it.
+MOVED_BYTES = 4 << 30  # Of others' caches, beyond which evicting is preferred: some 20 ms at 1 TB/s.
 
 
 @dataclass(eq=False)
@@ -71,6 +73,8 @@ class Pool(Generic[T]):
 
     def fits(self, tenant: T, positions: int) -> bool:
         """Whether it could have these, if every idle one were evicted and the others gave up their headroom."""
+        if not self.running:
+            return True
         kept = (each for each in self.running if each is not tenant and each.offset is not None)
         return sum(map(self._least_size, kept)) + self._size(positions) <= self.arena.total
 
@@ -80,36 +84,27 @@ class Pool(Generic[T]):
         running = [each for each in self.running if each is not tenant]
         extra = len(idle) + len(running) + 1 - MOST_CONVERSATIONS
         lacking = self._size(positions) - self.arena.free - tenant.held
-        if lacking > 0:
-            lacking -= sum(each.held - self._least_size(each) for each in idle + running)
         for index, each in enumerate(idle):
             if index >= extra and lacking <= 0:
                 return
+            if index >= extra and not _is_cheap(each) and lacking <= sum(map(self._spare, idle[index:] + running)):
+                return
             yield each
-            lacking -= self._least_size(each)
+            lacking -= each.held
 
-    def provide(self, tenant: T, positions: int, wanted: int | None = None) -> None:
-        """Gives it at least these positions, which must fit, and headroom up to `wanted` from what is then free."""
+    def provide(self, tenant: T, positions: int, wanted: int | None = None, keep: T | None = None) -> None:
+        """Gives it at least these positions, which must fit, and headroom up to `wanted` from what is then free.
+
+        `keep` is an idle one that is not among its `victims`, and must stay.
+        """
         tenant.promised, tenant.stalled = positions, False
         if tenant.offset is not None and positions <= tenant.capacity:
             return
         for each in list(self.victims(tenant, positions)):
             self.evict(each)
-        arena, least = self.arena, self._capacity(positions)
-        trims: dict[Extent, int] = {}
-        room = arena.free + tenant.held
-        for each in (*self.idle, *self.running):
-            if room >= arena.size(least):
-                break
-            if each is not tenant and (spare := each.held - self._least_size(each)):
-                trims[each], room = self._least_capacity(each), room + spare
-        if not (tenant.held or trims or wanted) and arena.size(least) <= (gap := arena.widest_gap()):
-            room = gap  # A first token is not to wait while others make way for mere headroom.
-        capacity = self._capacity(wanted or positions + max(_LEAST_HEADROOM * GRAIN, positions // _HEADROOM_SHARE))
-        if arena.size(capacity) > room:
-            capacities = range(least, capacity, GRAIN)
-            capacity = capacities[bisect_right(capacities, room, key=arena.size) - 1]
-        arena.place(tenant, capacity, trims)
+        while victim := self._instead_of(arrangement := self._arrange(tenant, positions, wanted), tenant, keep):
+            self.evict(victim)
+        self.arena.place(arrangement)
 
     def grow(self, tenant: T, positions: int) -> bool:
         """For a running one. After False it must leave its cache alone, and ask again once the others have run."""
@@ -154,6 +149,29 @@ class Pool(Generic[T]):
         self.idle.remove(tenant)
         self.arena.remove(tenant)
 
+    def _arrange(self, tenant: T, positions: int, wanted: int | None) -> Arrangement:
+        arena, least = self.arena, self._capacity(positions)
+        room, size = arena.free + tenant.held, arena.size(least)
+        trims: dict[Extent, int] = {}
+        for each in (*self.idle, *self.running):
+            if room >= size:
+                break
+            if each is not tenant and (spare := self._spare(each)):
+                trims[each], room = self._least_capacity(each), room + spare
+        if not (tenant.held or trims or wanted) and size <= (gap := arena.widest_gap()):
+            room = gap  # A first token is not to wait while others make way for mere headroom.
+        capacity = self._capacity(wanted or positions + max(_LEAST_HEADROOM * GRAIN, positions // _HEADROOM_SHARE))
+        if arena.size(capacity) > room:
+            capacities = range(least, capacity, GRAIN)
+            capacity = capacities[bisect_right(capacities, room, key=arena.size) - 1]
+        return arena.arrange(tenant, capacity, trims)
+
+    def _instead_of(self, arrangement: Arrangement, tenant: T, keep: T | None) -> T | None:
+        """The least recently used, if it is better evicted than others moved so. A large one never is."""
+        moved = sum([self._size(each.filled) for each in arrangement.moves if each is not tenant])
+        oldest = next((each for each in self.idle if each is not keep), None) if moved else None
+        return oldest if oldest and (_is_cheap(oldest) or moved > max(MOVED_BYTES, 2 * oldest.held)) else None
+
     def _before(self, parked: T) -> list[T]:
         """Those that get memory first: all in the arena, and the older of the parked."""
         place = self.running.index(parked)
@@ -168,5 +186,12 @@ class Pool(Generic[T]):
     def _least_capacity(self, tenant: T) -> int:
         return self._capacity(max(tenant.filled, tenant.promised))
 
+    def _spare(self, tenant: T) -> int:
+        return tenant.held - self._least_size(tenant)
+
     def _least_size(self, tenant: T) -> int:
         return 0 if tenant.offset is None else self.arena.size(self._least_capacity(tenant))
+
+
+def _is_cheap(tenant: Tenant) -> bool:
+    return tenant.filled <= _CHEAP_GRAINS * GRAIN

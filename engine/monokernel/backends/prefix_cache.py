@@ -189,7 +189,7 @@ class PrefixCache:
         """Gives it space for `positions`, with the first `length` of the source's in it."""
         if own is source:
             own.filled, own.tokens = length, own.tokens[:length]
-        self.pool.provide(own, positions)
+        self.pool.provide(own, positions, keep=source)
         if source is None:
             for state in own.states:
                 state.zero_()

@@ -107,6 +107,11 @@
 [[maybe_unused]] constexpr int kRepackShares = 16;
 [[maybe_unused]] constexpr int kDeltaTokens = 12;
 [[maybe_unused]] constexpr int kDeltaSharedBytes = 14336;
+[[maybe_unused]] constexpr int kPointwiseThreads = 256;
+[[maybe_unused]] constexpr int kNormalise = 0;
+[[maybe_unused]] constexpr int kActivate = 1;
+[[maybe_unused]] constexpr int kMakeHeads = 2;
+[[maybe_unused]] constexpr int kGateHeads = 3;
 [[maybe_unused]] constexpr int kMoeThreads = 128;
 [[maybe_unused]] constexpr int kMoeShares = 4;
 [[maybe_unused]] constexpr int kMoeTiles = 2;

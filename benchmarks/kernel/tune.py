@@ -10,20 +10,25 @@ also prints the time of each stage, or `nodes`, which times the multi-token kern
 
 import argparse
 import ast
+import time
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from statistics import median
+from threading import Event
 
 import torch
 
 from monokernel.backends.base import Job
 from monokernel.backends.cuda.decoder import Decoder
 from monokernel.backends.cuda.plan import multi_token, plan_ranks
+from monokernel.backends.cuda.prefill import Prefill
 from monokernel.backends.cuda.ranks import Ranks
 from monokernel.backends.cuda.runtime import CudaRuntime
 from monokernel.backends.cuda.sequence import Sequence
 from monokernel.backends.cuda.source import decode_program
 from monokernel.backends.ngram.proposer import MAX_STEP_TOKENS
+from monokernel.bench.memory import release_memory
 from monokernel.model.presets import SHAPES, shortened
 from monokernel.quantise.at_load import quantise
 from monokernel.request import Sampling
@@ -55,11 +60,26 @@ def time_steps(decoder, caches, vocab, position, steps, nodes):
     return records[-nodes].seconds_since(records[0]) / (steps - 1) * 1e6, checksum
 
 
+def time_prefills(ranks, positions):
+    """Milliseconds for each length, by the host's clock: the median of five."""
+    prefill, caches, cells = Prefill(ranks, lambda *_: None), ranks.empty_caches(ranks.context), []
+    for length in positions:
+        tokens, times = torch.randint(ranks.plan.spec.vocab, (length,)).tolist(), []
+        for _ in range(5):
+            start = time.perf_counter()
+            prefill.run(tokens, caches, 0, Event())
+            caches[0].view(-1)[0].item()  # Waits for the GPU.
+            times.append(time.perf_counter() - start)
+        cells.append(f"{median(times) * 1e3:8.2f}")
+    return cells
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("shape", choices=SHAPES)
     parser.add_argument("variants", nargs="+")
     parser.add_argument("--positions", default="384", help="comma-separated lengths of context")
+    parser.add_argument("--prefill", action="store_true", help="time a prefill of that many positions instead")
     parser.add_argument("--steps", type=int, default=64)
     parser.add_argument("--layers", type=int, help="keep only this many, to load sooner")
     parser.add_argument("--weights", choices=("fp8", "int4"))
@@ -69,12 +89,18 @@ def main():
     positions = [int(position) for position in options.positions.split(",")]
     plans = [plan_for(spec, runtime.gpu, variant) for variant in options.variants]
     with ThreadPoolExecutor() as pool:
-        list(pool.map(runtime.compile, {decode_program(plan) for plan, _ in plans}))
+        list(pool.map(runtime.compile, {decode_program(plan) for plan, _ in plans if not options.prefill}))
 
     context, loaded = max(positions) + options.steps * MAX_STEP_TOKENS, {}
     print(f"{options.shape} in {spec.format or spec.dtype}, {len(spec.layers)} layers, on {runtime.gpu.name}")
-    print(f"Microseconds a step, and a checksum of the tokens, after {options.positions} positions")
+    unit = "Milliseconds to prefill" if options.prefill else "Microseconds a step, and a checksum of the tokens, after"
+    print(f"{unit} {options.positions} positions")
     for variant, (plan, nodes) in zip(options.variants, plans, strict=True):
+        if options.prefill:
+            cells = time_prefills(Ranks(weights, plan, [runtime], context, lambda *_: None), positions)
+            release_memory()
+            print(*cells, variant or "default", flush=True)
+            continue
         if (key := (plan.blocks, plan.ranks, plan.tuning.host_link)) not in loaded:
             loaded[key] = Ranks(weights, plan, [runtime], context, lambda *_: None)
         decoder, cells, stages = Decoder(loaded[key], plan), [], []

@@ -14,6 +14,7 @@ from monokernel.backends.cuda.source import (
     delta_prefill_program,
     link_test_program,
     moe_prefill_program,
+    pointwise_program,
     repack_program,
 )
 from monokernel.learn.student import drafter_shape
@@ -60,6 +61,7 @@ BUILDS = {
     "experts": moe_prefill_program,
     "delta rule": delta_prefill_program,
     "link": link_test_program,
+    "pointwise": pointwise_program,
 }
 # A multi-token kernel takes three times as long. Between them, these have every stage, format and producer.
 ALWAYS = {
@@ -79,6 +81,7 @@ CASES = [
     if (build != "experts" or PLANS[name].spec.experts)
     and (build != "delta rule" or PLANS[name].spec.state_values)
     and (build != "drafter" or name in DRAFTED)
+    and (build != "pointwise" or name in ("every part, fp16", "RTX 3060"))
     and (build != "link" or PLANS[name].ranks > 1)
 ]
 

@@ -31,8 +31,8 @@ from .rig import (
 from .test_families import DELTA, FEW_TOKENS, FP16, errors
 from .test_mtp import GLM, check_it_drafts_and_no_text_changes
 
-# Its KV heads are copied, and its heads and vocabulary padded.
-DENSE = Edited(make_spec(64, 192, 6, 2, 32, VOCAB + 1, (0, 7), sinks=True, **EVERY_PART), edit_layer=sharpen_attention)
+# Its KV heads are copied, and its heads and vocabulary padded. A block finishes its rows in several batches.
+DENSE = Edited(make_spec(128, 192, 6, 2, 32, VOCAB + 1, (0, 7), sinks=True, **EVERY_PART), edit_layer=sharpen_attention)
 WARM = Sampling(2.0, top_k=40, top_p=0.8, frequency_penalty=0.5, seed=3)
 FAMILIES = {
     "gemma4-moe": (FP16, None),

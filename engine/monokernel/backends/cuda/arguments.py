@@ -14,6 +14,8 @@ MAX_RANKS = 8
 FAULT_EXCHANGE, FAULT_WEIGHTS, FAULT_SHARED_MEMORY, FAULT_RANK = 1, 2, 3, 4
 REPACK_THREADS, REPACK_SHARES = 256, 16
 DELTA_TOKENS, DELTA_SHARED_BYTES = 12, 14 * 1024
+POINTWISE_THREADS = 256
+NORMALISE, ACTIVATE, MAKE_HEADS, GATE_HEADS = range(4)  # What `Pointwise` is to do.
 MOE_THREADS, MOE_SHARES, MOE_TILES = 128, 4, 2
 
 Argument: TypeAlias = "ctypes.Structure | ctypes.Array[ctypes.Structure]"
@@ -106,3 +108,13 @@ class DeltaPrefill(ctypes.Structure):
     """kernels/delta_prefill.cuh describes the fields."""
 
     _fields_ = (*_fields(c_void_p, "rows vectors matrices history outputs"), ("tokens", c_int))
+
+
+class Pointwise(ctypes.Structure):
+    """kernels/pointwise.cuh describes the fields."""
+
+    _fields_ = (
+        *_fields(c_void_p, "outputs inputs wide weights key_weights"),
+        *_fields(c_int, "operation rows columns heads kv_heads stride pitch fp32_weights"),
+        ("eps", c_float),
+    )

@@ -15,6 +15,7 @@ from ...reference.cache import LayerCache, by_layer, copy_prefix, layer_caches, 
 from ...reference.lanes import Crossing
 from .collectives import all_reduce, cross_lanes, gather
 from .graphs import Pacer, Recorder, Work
+from .pointwise import FusedStages
 from .prefill_stages import PrefillStages, Stages, output_sets
 from .ranks import Ranks
 
@@ -44,9 +45,10 @@ class Prefill:
         self._pacer = Pacer() if rope.is_cuda else None
         self._ranks: list[PrefillStages] = []
         self._stages: dict[int, list[Stages]] = {size: [] for size in sizes}  # Of each rank.
+        fused = ranks.plan.tuning.fused_prefill and ranks.plan.ranks == 1 and hidden % 4 == 0
         for index, rank in enumerate(ranks):
             with rank.runtime.active():
-                self._ranks.append(own := PrefillStages(rank, most))
+                self._ranks.append(own := (FusedStages if fused else PrefillStages)(rank, most))
                 record: Callable[[Work], Work] = Recorder() if rope.is_cuda else lambda work: work
                 # Largest first, so that the others fit in its memory.
                 for done, size in enumerate(reversed(sizes), 1 + index * len(sizes)):

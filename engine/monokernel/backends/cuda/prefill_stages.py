@@ -89,7 +89,7 @@ class PrefillStages:
         spec, kind = plan.spec.layers[index], plan.schedule[index]
         inputs, mixed, layer = self._inputs[kind], self._mixed[kind], self._model.unpack(index)
         before()
-        if _graphs_heads(spec):
+        if graphs_heads(spec):
             assert isinstance(cache, Tensor)
             mixer = spec.attention
             queries, new = inputs[: mixer.heads, :count], torch.unflatten(inputs[mixer.heads :, :count], 0, (2, -1))
@@ -116,7 +116,7 @@ class PrefillStages:
 
     def _before(self, kind: int, size: int) -> None:
         (spec, layer), inputs = self._kind(kind), self._inputs[kind]
-        if not _graphs_heads(spec):
+        if not graphs_heads(spec):
             inputs[:size] = project(spec, layer, self.residual[:size])
             return
         queries, new = before_attention(spec, layer, self.residual[:size], self._angles_of(spec, size))
@@ -156,12 +156,12 @@ def output_sets(*layers: LayerSpec) -> int:
     return 1 + any(layer.experts and layer.experts.apart for layer in layers)
 
 
-def _graphs_heads(spec: LayerSpec) -> bool:
+def graphs_heads(spec: LayerSpec) -> bool:
     """Whether the first graph goes on to make the heads. Otherwise it ends with the rows of "qkv"."""
     return isinstance(spec.mixer, Attention) and not spec.mixer.gated
 
 
 def _input_shape(spec: LayerSpec, hidden: int, tokens: int) -> tuple[int, ...]:
-    if _graphs_heads(spec):
+    if graphs_heads(spec):
         return spec.attention.heads + 2 * spec.attention.kv_heads, tokens, spec.attention.head_dim
     return tokens, spec.mixer.matrices(hidden)["qkv"][0]

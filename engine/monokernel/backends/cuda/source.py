@@ -108,6 +108,24 @@ def delta_prefill_program(plan: Plan) -> Program:
     return Program("delta_prefill", source, net.out_dim // 16, 32, arguments.DELTA_SHARED_BYTES)
 
 
+def pointwise_program(plan: Plan) -> Program:
+    blocks, threads = 4 * plan.gpu.sms, arguments.POINTWISE_THREADS
+    constants = {
+        **_numbers(arguments),
+        "pointwise_blocks": blocks,
+        "holds_addresses": True,
+        "short_of_registers": False,
+    }
+    config = [
+        *_declared(constants),
+        '#include "formats/half.cuh"',
+        f"using Half = {'F16' if plan.dtype == 'float16' else 'Bf16'};",
+    ]
+    return Program(
+        "pointwise", _render("pointwise", "\n".join(config), arguments.Pointwise), blocks, threads, threads // 8
+    )
+
+
 def _lanes(lanes: Lanes | None) -> dict[str, float]:
     own = lanes or Lanes(count=1, delay=0, early_sum=False, early_scale=1.0, head="split")
     return {
@@ -143,7 +161,11 @@ def _config(plan: Plan, own: Mapping[str, float]) -> str:
         "stream_alignment": STREAM_ALIGNMENT,
         **own,
     }
-    return "\n".join([*(f"[[maybe_unused]] {constant(*item)}" for item in constants.items()), *declare(plan), ""])
+    return "\n".join([*_declared(constants), *declare(plan), ""])
+
+
+def _declared(constants: Mapping[str, float]) -> list[str]:
+    return [f"[[maybe_unused]] {constant(*item)}" for item in constants.items()]
 
 
 def _render(name: str, config: str, *structs: type[ctypes.Structure]) -> str:

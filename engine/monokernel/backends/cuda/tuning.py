@@ -23,9 +23,10 @@ class Tuning:
     multi_register_level: int | None = 2
     multi_holds_addresses: bool = False  # Let it keep what it derives from a thread's place in registers throughout.
 
-    # Prompts. Both change their rounding, so neither may depend on speculation or batching.
+    # Prompts. These change their rounding, so none may depend on speculation or batching.
     fed_tokens: int = 4  # The kernel takes this many itself, faster than a prefill would start.
     whole_graph_tokens: int = 256  # Up to this many, one CUDA graph prefills every layer.
+    fused_prefill: bool = False  # Norms, RoPE and activations in kernels of our own. Off until it is timed on a GPU.
 
     # The producer warp.
     slot_bytes: int = 16384

@@ -133,3 +133,16 @@ def test_nan_in_a_prompts_keys_is_an_error_and_not_a_large_number(rig):
         view[:, 0, 0, 1, :1] = torch.tensor([torch.nan]).to(view)
     with pytest.raises(BackendError, match="NaN"):
         rig.backend.kernels.single.run([sequence])
+
+
+def test_a_follow_up_reuses_a_ring_only_as_far_back_as_it_reaches(rig):
+    if not ring_positions(rig.spec):
+        pytest.skip("has no windowed layer")
+    prompt = random_tokens(rig.spec, 100, seed=9)
+    for shared, cached in ((96, 96), (60, 0)):
+        rig.generate(prompt, 2, prefix_cache=True)
+        other = [*prompt[:shared], (prompt[shared] + 1) % rig.spec.vocab]
+        (found,) = rig.backend.decode(rig.job(other, 1, prefix_cache=True, logprobs=0))
+        (expected,) = rig.backend.decode(rig.job(other, 1, logprobs=0))
+        assert found.cached == cached
+        assert found.logprobs[0].chosen == pytest.approx(expected.logprobs[0].chosen, abs=0.05)

@@ -45,9 +45,9 @@ DEVICE void repack_band(bool pack, const PlainRows& plain, u64 values, int start
         Format::store(tile + within, height, lane, half, plain, piece);
         continue;
       }
-      u16* to = &view<u16>(plain.values) + values + row * M::kColumns + k_tile * M::kTileK + first_column<Format>(lane);
       UNROLL for (int part = 0; part < Format::kParts; part++) {
-        store_columns<Format>(to + part * kPartColumns, operand_order(packed.weights(half, part)));
+        const u64 column = (piece * Format::kParts + part) * kPartColumns + first_column<Format>(lane);
+        store_columns<Format>(plain.values + 2 * column, operand_order(packed.weights(half, part)));
       }
     }
   }
@@ -111,5 +111,6 @@ KERNEL(kRepackThreads) repack(BY_VALUE Repack job) {
   Progress done;
   char* stream = job.streams + layout.layer(block, job.layer);
   if (job.layer == kLayers) return repack_matrix<Head>(job, stream, done);
-  visit_kind(Kinds{}, job.layer, [&](auto kind) { repack_matrices(typename decltype(kind)::Stream{}, job, stream, done); });
+  visit_kind(Kinds{}, job.layer,
+             [&](auto kind) { repack_matrices(typename decltype(kind)::Stream{}, job, stream, done); });
 }

@@ -32,7 +32,8 @@ struct Blocks {
   }
   static DEVICE constexpr int group(int part, int side) { return kSideGroup == 32 ? side : 2 * part + side; }
 
-  template <int, class Memory>
+  // With one row's scales, the sums are right only for half number lane % 2.
+  template <int, bool OneRow = false, class Memory>
   DEVICE void load(const Memory& memory, u32 k_tile, int rows, int lane, u32 index) {
     const Planes at = planes(k_tile, rows, lane, index);
     const Words<4> first = memory.template read<4>(at.own<0, 64>() + lane % 4 * 16);
@@ -41,7 +42,7 @@ struct Blocks {
       const Words<kMore> more = memory.template read<kMore>(more_at(at, lane));
       UNROLL for (int i = 0; i < kMore; i++) codes[4 + i] = more.at[i];
     }
-    scales.template load<kCodeBytes>(memory, at);
+    scales.template load<kCodeBytes>(RowReader<Memory, OneRow>{memory, lane % 2u}, at);
   }
   DEVICE Words<4> operand(int half, int part) const {
     Words<4> pairs;

@@ -92,10 +92,10 @@ DEVICE Words<4> load_columns(const u16* part) {
   }
 }
 template <class Format>
-DEVICE void store_columns(u16* part, const Words<4>& values) {
+DEVICE void store_columns(char* part, const Words<4>& values) {
   if constexpr (Format::kSideGroup == 16) {
     view<Words<2>>(part) = {values.at[0], values.at[1]};
-    view<Words<2>>(part + 16) = {values.at[2], values.at[3]};
+    view<Words<2>>(part + 32) = {values.at[2], values.at[3]};
   } else {
     view<Words<4>>(part) = values;
   }

@@ -22,6 +22,34 @@ struct Planes {
   }
 };
 
+// Reads a plane for a lane's two rows. In a step of one token a lane keeps the sum of only one of them, its `own`, so
+// it takes that row's scales for both, and the compiler unpacks them once.
+template <class Memory, bool OneRow>
+struct RowReader {
+  const Memory& memory;
+  u32 own;
+
+  template <int N>
+  DEVICE void words(u32 offset, Words<N> (&rows)[2]) const {
+    if constexpr (OneRow) {
+      rows[0] = rows[1] = memory.template read<N>(offset + 4 * N * own);
+    } else {
+      const Words<2 * N> both = memory.template read<2 * N>(offset);
+      UNROLL for (int i = 0; i < 2 * N; i++) rows[i / N].at[i % N] = both.at[i];
+    }
+  }
+  // Each is at the bottom of its word, under other bits.
+  DEVICE void halves(u32 offset, u32 (&rows)[2]) const {
+    rows[0] = OneRow ? memory.read_half(offset + 2 * own) : memory.template read<1>(offset).at[0];
+    rows[1] = OneRow ? rows[0] : rows[0] >> 16;
+  }
+  // The same for 24 bits each, from a plane of words and one of halves.
+  DEVICE void triples(u32 low, u32 high, u32 (&rows)[2]) const {
+    const u64 both = memory.template read<1>(low).at[0] | static_cast<u64>(memory.read_half(high)) << 32;
+    UNROLL for (int half = 0; half < 2; half++) rows[half] = both >> 24 * (OneRow ? own : half);
+  }
+};
+
 // The bits of a word from `shift`, up to bit 22, less `zero` and times `worth`, which is a power of two. Set into the
 // mantissa of a float they need no conversion, which is slow.
 DEVICE float field_of(u32 word, int shift, int bits, float worth = 1, int zero = 0) {
@@ -51,13 +79,13 @@ struct ScalesOf {
 // Q4_0, Q5_0 and Q8_0: an FP16 scale.
 template <int Zero>
 struct Symmetric : ScalesOf<32, Zero, 4> {
-  Words<2> rows;
+  Words<1> rows[2];
 
-  template <int Before, class Memory>
-  DEVICE void load(const Memory& memory, const Planes& at) {
-    rows = memory.template read<2>(at.own<Before, 8>());
+  template <int Before, class Reader>
+  DEVICE void load(const Reader& read, const Planes& at) {
+    read.words(at.own<Before, 8>(), rows);
   }
-  DEVICE float scale(int half, int group, float worth) const { return one_of<F16>(rows.at[half], group) * worth; }
+  DEVICE float scale(int half, int group, float worth) const { return one_of<F16>(rows[half].at[0], group) * worth; }
   template <int Before>
   static DEVICE void store(char* block, const Planes& at, int half, const PlainRows& from, u64 piece) {
     view<u32>(block + at.own<Before, 8>() + 4 * half) = view<u32>(from.scales + 2 * piece);
@@ -67,14 +95,14 @@ struct Symmetric : ScalesOf<32, Zero, 4> {
 // Q4_1 and Q5_1: an FP16 scale, and an FP16 offset.
 struct WithOffsets : ScalesOf<32, 0, 8> {
   static constexpr bool kHasOffsets = true;
-  Words<4> groups;  // [half][group]
+  Words<2> groups[2];
 
-  template <int Before, class Memory>
-  DEVICE void load(const Memory& memory, const Planes& at) {
-    groups = memory.template read<4>(at.own<Before, 16>());
+  template <int Before, class Reader>
+  DEVICE void load(const Reader& read, const Planes& at) {
+    read.words(at.own<Before, 16>(), groups);
   }
-  DEVICE float scale(int half, int group, float worth) const { return F16::low(groups.at[2 * half + group]) * worth; }
-  DEVICE float offset(int half, int group) const { return F16::high(groups.at[2 * half + group]); }
+  DEVICE float scale(int half, int group, float worth) const { return F16::low(groups[half].at[group]) * worth; }
+  DEVICE float offset(int half, int group) const { return F16::high(groups[half].at[group]); }
   template <int Before>
   static DEVICE void store(char* block, const Planes& at, int half, const PlainRows& from, u64 piece) {
     view<Words<2>>(block + at.own<Before, 16>() + 8 * half) = view<Words<2>>(from.scales + 4 * piece);
@@ -84,17 +112,17 @@ struct WithOffsets : ScalesOf<32, 0, 8> {
 // AWQ and GPTQ: a scale in the model's 16 bits, and a zero point.
 struct WithZeros : ScalesOf<32, 0, 6> {
   static constexpr bool kHasOffsets = true;
-  Words<2> rows;
-  u32 zeros;  // [half][group]
+  Words<1> rows[2];
+  u32 zeros[2];  // A byte for each group.
 
-  template <int Before, class Memory>
-  DEVICE void load(const Memory& memory, const Planes& at) {
-    rows = memory.template read<2>(at.own<Before, 8>());
-    zeros = memory.template read<1>(at.own<Before + 8, 4>()).at[0];
+  template <int Before, class Reader>
+  DEVICE void load(const Reader& read, const Planes& at) {
+    read.words(at.own<Before, 8>(), rows);
+    read.halves(at.own<Before + 8, 4>(), zeros);
   }
-  DEVICE float scale(int half, int group, float worth) const { return one_of<Half>(rows.at[half], group) * worth; }
+  DEVICE float scale(int half, int group, float worth) const { return one_of<Half>(rows[half].at[0], group) * worth; }
   DEVICE float offset(int half, int group) const {
-    return -scale(half, group, 1) * field_of(zeros >> 16 * half, 8 * group, 8);
+    return -scale(half, group, 1) * field_of(zeros[half], 8 * group, 8);
   }
   template <int Before>
   static DEVICE void store(char* block, const Planes& at, int half, const PlainRows& from, u64 piece) {
@@ -107,51 +135,45 @@ struct WithZeros : ScalesOf<32, 0, 6> {
 template <int KTiles>
 struct SixBitMultiples : ScalesOf<32, 0, 3, 4, KTiles> {
   static constexpr bool kHasOffsets = true;
-  Words<2> rows;
-  u32 low, high;  // 48 bits: [half][group][scale, offset]
+  Words<1> rows[2];
+  u32 multiples[2];  // [group][scale, offset]
 
-  template <int Before, class Memory>
-  DEVICE void load(const Memory& memory, const Planes& at) {
-    rows = memory.template read<2>(at.shared<Before, 8>());
-    low = memory.template read<1>(at.own<Before + 8, 4>()).at[0];
-    high = memory.read_half(at.own<Before + 8 + 4 * KTiles, 2>());
+  template <int Before, class Reader>
+  DEVICE void load(const Reader& read, const Planes& at) {
+    read.words(at.shared<Before, 8>(), rows);
+    read.triples(at.own<Before + 8, 4>(), at.own<Before + 8 + 4 * KTiles, 2>(), multiples);
   }
-  DEVICE float scale(int half, int group, float worth) const { return multiple(4 * half + 2 * group, worth); }
-  DEVICE float offset(int half, int group) const { return multiple(4 * half + 2 * group + 1, 1); }
-  DEVICE float block_scale(int half) const { return F16::low(rows.at[half]); }
-  DEVICE float block_offset(int half) const { return F16::high(rows.at[half]); }
+  DEVICE float scale(int half, int group, float worth) const { return field_of(multiples[half], 12 * group, 6, worth); }
+  DEVICE float offset(int half, int group) const { return field_of(multiples[half] >> 12 * group, 6, 6); }
+  DEVICE float block_scale(int half) const { return F16::low(rows[half].at[0]); }
+  DEVICE float block_offset(int half) const { return F16::high(rows[half].at[0]); }
   template <int Before>
   static DEVICE void store(char* block, const Planes& at, int half, const PlainRows& from, u64 piece) {
-    if (at.k_tile == 0) view<u32>(block + at.shared<Before, 8>() + 4 * half) = view<u32>(from.scales + piece / KTiles * 2);
+    if (at.k_tile == 0)
+      view<u32>(block + at.shared<Before, 8>() + 4 * half) = view<u32>(from.scales + piece / KTiles * 2);
     u32 own = 0;
     UNROLL for (int i = 0; i < 4; i++) own |= from.bytes[4 * piece + i] << 6 * i;
     u32& low = view<u32>(block + at.own<Before + 8, 4>());
     low = half ? low | own << 24 : own;
     view<u16>(block + at.own<Before + 8 + 4 * KTiles, 2>()) = own >> 8;
   }
-
- private:
-  DEVICE float multiple(int index, float worth) const {
-    if (index >= 6) return field_of(high, 6 * index - 32, 6, worth);
-    return field_of(index < 3 ? low : low >> 18 | high << 14, index % 3 * 6, 6, worth);
-  }
 };
 
 // Q6_K: a block has an FP16 scale, and a group's is a multiple of it, from -128 to 127.
 template <int KTiles>
 struct ByteMultiples : ScalesOf<16, 32, 4, 2, KTiles> {
-  Words<2> multiples;  // [half][group], plus 128.
-  u32 rows;
+  Words<1> multiples[2];  // A byte for each group, plus 128.
+  u32 rows[2];
 
-  template <int Before, class Memory>
-  DEVICE void load(const Memory& memory, const Planes& at) {
-    multiples = memory.template read<2>(at.own<Before, 8>());
-    rows = memory.template read<1>(at.shared<Before + 8 * KTiles, 4>()).at[0];
+  template <int Before, class Reader>
+  DEVICE void load(const Reader& read, const Planes& at) {
+    read.words(at.own<Before, 8>(), multiples);
+    read.halves(at.shared<Before + 8 * KTiles, 4>(), rows);
   }
   DEVICE float scale(int half, int group, float worth) const {
-    return field_of(multiples.at[half] >> group / 2 * 16, group % 2 * 8, 8, worth, 128);
+    return field_of(multiples[half].at[0] >> group / 2 * 16, group % 2 * 8, 8, worth, 128);
   }
-  DEVICE float block_scale(int half) const { return one_of<F16>(rows, half); }
+  DEVICE float block_scale(int half) const { return F16::low(rows[half]); }
   template <int Before>
   static DEVICE void store(char* block, const Planes& at, int half, const PlainRows& from, u64 piece) {
     view<u32>(block + at.own<Before, 8>() + 4 * half) = view<u32>(from.bytes + 4 * piece) ^ 0x80808080;
@@ -163,19 +185,19 @@ struct ByteMultiples : ScalesOf<16, 32, 4, 2, KTiles> {
 // those bits make its value over 256.
 template <int KTiles>
 struct FloatMultiples : ScalesOf<16, 0, 4, 4, KTiles> {
-  Words<2> multiples;  // [half][group]
-  Words<2> rows;
+  Words<1> multiples[2];  // A byte for each group.
+  Words<1> rows[2];
 
-  template <int Before, class Memory>
-  DEVICE void load(const Memory& memory, const Planes& at) {
-    multiples = memory.template read<2>(at.own<Before, 8>());
-    rows = memory.template read<2>(at.shared<Before + 8 * KTiles, 8>());
+  template <int Before, class Reader>
+  DEVICE void load(const Reader& read, const Planes& at) {
+    read.words(at.own<Before, 8>(), multiples);
+    read.words(at.shared<Before + 8 * KTiles, 8>(), rows);
   }
   DEVICE float scale(int half, int group, float worth) const {
-    const u32 word = multiples.at[half];
+    const u32 word = multiples[half].at[0];
     return one_of<F16>((group % 2 ? word >> 1 : word << 7) & 0x3F803F80, group / 2) * worth;
   }
-  DEVICE float block_scale(int half) const { return ptx::from_bits(rows.at[half]); }
+  DEVICE float block_scale(int half) const { return ptx::from_bits(rows[half].at[0]); }
   template <int Before>
   static DEVICE void store(char* block, const Planes& at, int half, const PlainRows& from, u64 piece) {
     view<u32>(block + at.own<Before, 8>() + 4 * half) = view<u32>(from.bytes + 4 * piece);

@@ -21,13 +21,11 @@ struct Resident {
     UNROLL for (int tile = 0; tile < kTiles; tile++) {
       const int height = greater(0, lesser(kTileRows, rows - tile * kTileRows));
       UNROLL for (int i = 0; i < Mine::kCount; i++) {
-        operands[tile][i].load(state, M::bytes_of(tile * kTileRows), Mine::k_tile(state, i), height);
+        operands[tile][i].template load<Tokens>(state, M::bytes_of(tile * kTileRows), Mine::k_tile(state, i), height);
       }
     }
     state.ring.release(M::bytes_of(rows), state.lane);
-    UNROLL for (auto& tile : operands) {
-      UNROLL for (Operands<M>& k_tile : tile) k_tile.expand_now();
-    }
+    UNROLL for (auto& tile : operands) { UNROLL for (Operands<M>& k_tile : tile) k_tile.expand_now(); }
 
     const auto input = load_input(0);
     ptx::sync_warp();
@@ -75,7 +73,7 @@ struct Streamed {
     const u32 k_tile_bytes = M::Format::k_tile_bytes(height);
     Operands<M> operands[Mine::kCount];
     UNROLL for (int i = 0; i < Mine::kCount; i++) {
-      operands[i].load(state, 0, Mine::k_tile(state, i), height);
+      operands[i].template load<Tokens>(state, 0, Mine::k_tile(state, i), height);
     }
     Mine mine;
     mine.load_inputs(state, first, 0);
@@ -147,7 +145,8 @@ DEVICE void gemv(State& state, LoadInput load_input, Epilogue epilogue, int orig
       Streamed<M, Tokens>::gemv(state, load_input, epilogue, origin, 0, M::rows(ptx::block()));
     }
   } else if constexpr (M::kMostBands == 1 && M::template kInAny<Resident, Tokens>) {
-    M::visit_format(state.layer, 0, [&](auto own) { gemv<decltype(own), Tokens>(state, load_input, epilogue, origin); });
+    M::visit_format(state.layer, 0,
+                    [&](auto own) { gemv<decltype(own), Tokens>(state, load_input, epilogue, origin); });
   } else {  // Its bands, and the code for its formats, share one loading of a whole input.
     const Reused whole = {kWindowed<M, Tokens> ? Unscaled{}.settle() : load_input(0).settle()};
     const auto reload = [&](int k_tile) {

@@ -15,9 +15,13 @@ DEVICE u16* input_of(int node) {
 template <class M, int Tokens>
 constexpr bool kWindowed = M::kColumns > (Tokens == 1 ? kWholeColumns : kInputColumns);
 
-// The K-tiles of a matrix that the warps take from the ring at a time. The next window takes registers too.
+// The K-tiles of a matrix that the warps take from the ring at a time. The next window takes registers too, and
+// so do the scales of narrow groups.
 template <class M, int Tokens>
-constexpr int kRoundTiles = kWarps * (M::Format::kScaled && !kWindowed<M, Tokens> ? kQuantisedDepth : kDepth);
+constexpr bool kDeepRounds =
+    M::Format::kScaled && !kWindowed<M, Tokens> && (M::Format::kSideGroup == 0 || (Tokens == 1 && !kShortOfRegisters));
+template <class M, int Tokens>
+constexpr int kRoundTiles = kWarps * (kDeepRounds<M, Tokens> ? kQuantisedDepth : kDepth);
 
 template <class M, int Tokens>
 constexpr int kWindowTiles = !kWindowed<M, Tokens> ? M::kKTiles

@@ -29,9 +29,14 @@ struct Operands {
   Words<4> at[M::kParts][M::kHalves];
 
   // The K-tiles begin at `start`.
+  template <int Tokens>
   DEVICE void load(const State& state, u32 start, int k_tile, int height) {
     const u32 offset = start + k_tile * M::Format::k_tile_bytes(height);
-    packed.template load<M::kHalves>(state.ring, offset, height, state.lane, k_tile);
+    if constexpr (M::Format::kSideGroup > 0) {  // store_partials says which rows a lane keeps.
+      packed.template load<M::kHalves, Tokens == 1>(state.ring, offset, height, state.lane, k_tile);
+    } else {
+      packed.template load<M::kHalves>(state.ring, offset, height, state.lane, k_tile);
+    }
   }
   DEVICE void expand() {
     UNROLL for (int part = 0; part < M::kParts; part++) {
@@ -95,7 +100,8 @@ struct Share {
     UNROLL for (int i = 0; i < kCount; i++) {
       UNROLL for (int load = 0; load < Quads * M::kParts / kTogether; load++) {
         const int side = load % Quads, part = load / Quads;
-        const Run run = has(state, i) ? view<Run>(mine + i * kWarps * M::kTileK + M::Format::column(0, part, side)) : Run{};
+        const Run run =
+            has(state, i) ? view<Run>(mine + i * kWarps * M::kTileK + M::Format::column(0, part, side)) : Run{};
         UNROLL for (int j = 0; j < 2 * kTogether; j++) inputs[i][part + j / 2].at[side].at[j % 2] = run.at[j];
       }
     }

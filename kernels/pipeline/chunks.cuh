@@ -55,7 +55,8 @@ struct WholeStream : Segment {
   static constexpr bool kLayered = false;
 
   DEVICE explicit WholeStream(const Launch& launch)
-      : Segment(launch.streams + Layout{launch.streams}.start(ptx::block()), Layout{launch.streams}.bytes(ptx::block())) {}
+      : Segment(launch.streams + Layout{launch.streams}.start(ptx::block()),
+                Layout{launch.streams}.bytes(ptx::block())) {}
   DEVICE u32 after(u32 chunk) const { return chunk + 1 < count ? chunk + 1 : 0; }
 };
 

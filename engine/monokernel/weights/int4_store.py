@@ -35,6 +35,12 @@ def file_for(source: Source) -> Path:
     return store() / model_identity(source) / f"{checksum(held):08x}.safetensors"
 
 
+def _shown(file: Path) -> Path:
+    """A server's clients see the note too, and need not learn its user's name."""
+    home = Path(os.path.expanduser("~"))
+    return "~" / file.relative_to(home) if file.is_relative_to(home) and home.name else file
+
+
 def find_int4(source: Source, stored: Weights) -> "StoredInt4 | None":
     """A model that has no folder in the store is spared the checksum."""
     if not os.path.isdir(store() / model_identity(source)) or not os.path.isfile(file := file_for(source)):
@@ -74,7 +80,7 @@ class StoredInt4(PartlyQuantised):
     def __init__(self, rest: Weights, file: Path) -> None:
         super().__init__(rest)
         self.spec, self._tensors = quantised_spec(rest.spec, "int4"), list_file(file)
-        self.note = f"The int4 weights are those that `monokernel quantise` calibrated, in {file}."
+        self.note = f"The int4 weights are those that `monokernel quantise` calibrated, in {_shown(file)}."
         with safe_open(file, framework="np") as opened:
             metadata = opened.metadata() or {}
         if metadata.get("version") != VERSION:

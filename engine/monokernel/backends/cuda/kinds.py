@@ -42,7 +42,7 @@ def declare(plan: Plan) -> list[str]:
     lines += ['#include "pipeline/matrix.cuh"', constant("mixed_formats", streams.mixed)]
     if streams.mixed:
         table = streams.band_table
-        lines.append(f"__constant__ const u32 kBands[][{len(table[0])}] = {_listed(map(_listed, table))};")
+        lines.append(f"[[maybe_unused]] __constant__ const u32 kBands[][{len(table[0])}] = {_listed(map(_listed, table))};")
         lines.append('#include "pipeline/mixed.cuh"')
     lines += [f"using Norm = {_value_type(spec.fp32_norms)};", "struct Drafter;"]
     exponent = _exponent(plan, bool(spec.format or spec.head_format))
@@ -101,7 +101,7 @@ def _target(plan: Plan, streams: Streams, exponent: int) -> list[str]:
         f"using WithActivations = {_types(_with_activations(mixers, ffns))};",
         "using TargetMixer = Mixer0;  // Stands for any, where only what they all share matters.",
         f"using Experts = Ffn{plan.ffns.index(plan.routed_ffn)};  // A dense MLP counts as its only expert.",
-        f"__constant__ const u16 kLayersBefore[][{len(table[0])}] = {_listed(map(_listed, table))};",
+        f"[[maybe_unused]] __constant__ const u16 kLayersBefore[][{len(table[0])}] = {_listed(map(_listed, table))};",
     ]
 
 

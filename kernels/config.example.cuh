@@ -112,6 +112,7 @@
 [[maybe_unused]] constexpr int kActivate = 1;
 [[maybe_unused]] constexpr int kMakeHeads = 2;
 [[maybe_unused]] constexpr int kGateHeads = 3;
+[[maybe_unused]] constexpr int kCombine = 4;
 [[maybe_unused]] constexpr int kMoeThreads = 128;
 [[maybe_unused]] constexpr int kMoeShares = 4;
 [[maybe_unused]] constexpr int kMoeTiles = 2;
@@ -330,5 +331,8 @@ struct Drafter {
   using WithActivations = Types<Ffn>;
   using Tapped = Numbers<9, 18, 23>;
 };
-// In front of moe_prefill.cuh, for Qwen3-Coder-30B-A3B, there is also:
+// In front of moe_prefill.cuh or pointwise.cuh, for Qwen3-Coder-30B-A3B, there is also:
 [[maybe_unused]] constexpr int kMoeGroups = 16;
+[[maybe_unused]] constexpr bool kMoeStaged = false;
+[[maybe_unused]] constexpr int kStagedPicks = 128;
+[[maybe_unused]] constexpr int kPointwiseBlocks = 528;

@@ -15,7 +15,7 @@ struct Pointwise {
   int columns;  // Of a row of the residual or the activations, or of a head.
   int heads;
   int kv_heads;
-  int stride;  // Between rows of the table, or of the gates.
+  int stride;  // Between rows of the table, of the gates, or of the experts' outputs.
   int pitch;   // Rows that each head of the outputs has space for.
   int fp32_weights;
   float eps;
@@ -74,6 +74,22 @@ DEVICE void activate_rows(const Pointwise& job) {
   }
 }
 
+// Adds each row's experts' outputs, weighted, to the residual. `heads` counts the experts.
+DEVICE void combine_experts(const Pointwise& job) {
+  const u32 runs = job.columns / 4;
+  for (u32 i = ptx::block() * kPointwiseThreads + ptx::thread(); i < job.rows * runs;
+       i += kPointwiseBlocks * kPointwiseThreads) {
+    Floats<4> sums = view<Floats<4>>(job.wide + 4ull * i);
+    for (int turn = 0; turn < job.heads; turn++) {
+      const u64 pick = i / runs * job.heads + turn;
+      const Words<2> output = view<Words<2>>(job.inputs + pick * job.stride + i % runs * 4);
+      UNROLL for (int j = 0; j < 4; j++) sums.at[j] =
+          fmaf(half_at(output, j), weight_at(job, job.weights, pick), sums.at[j]);
+    }
+    view<Floats<4>>(job.wide + 4ull * i) = sums;
+  }
+}
+
 // A warp takes a head of a row. Calls take(row, head, the place of its first channel among all rows' heads).
 template <class Take>
 DEVICE void for_heads(const Pointwise& job, u32 heads, Take take) {
@@ -126,6 +142,7 @@ DEVICE void gate_heads(const Pointwise& job) {
 KERNEL(kPointwiseThreads) pointwise(BY_VALUE Pointwise job) {
   if (job.operation == kNormalise) add_and_normalise(job);
   if (job.operation == kActivate) activate_rows(job);
+  if (job.operation == kCombine) combine_experts(job);
   if (job.operation == kMakeHeads) make_heads(job);
   if (job.operation == kGateHeads) gate_heads(job);
 }

@@ -59,6 +59,7 @@ BUILDS = {
     "drafter": lambda plan: decode_program(multi_token(plan, drafter_shape(plan.spec, 512))),
     "repack": repack_program,
     "experts": moe_prefill_program,
+    "staged experts": lambda plan: moe_prefill_program(plan, staged=True),
     "delta rule": delta_prefill_program,
     "link": link_test_program,
     "pointwise": pointwise_program,
@@ -82,6 +83,7 @@ CASES = [
     and (build != "delta rule" or PLANS[name].spec.state_values)
     and (build != "drafter" or name in DRAFTED)
     and (build != "pointwise" or name in ("every part, fp16", "RTX 3060"))
+    and (build != "staged experts" or name in ("qwen3-coder-30b-a3b", "gpt-oss-20b"))
     and (build != "link" or PLANS[name].ranks > 1)
 ]
 

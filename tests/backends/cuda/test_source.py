@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from monokernel.backends.cuda.plan import Plan, multi_token
 from monokernel.backends.cuda.probe import Gpu
-from monokernel.backends.cuda.source import decode_config, moe_prefill_program, repack_program
+from monokernel.backends.cuda.source import decode_config, moe_prefill_program, pointwise_program, repack_program
 from monokernel.learn.student import drafter_shape
 from monokernel.model.presets import SHAPES
 from monokernel.paths import KERNELS
@@ -21,13 +21,18 @@ H100 = Gpu("NVIDIA H100 80GB HBM3", (9, 0), 132, 227 * 1024, 80 << 30)
 
 def example():
     spec = SHAPES["smollm2-1.7b"]
-    prefill = moe_prefill_program(Plan(SHAPES["qwen3-coder-30b-a3b"], H100)).source.splitlines()
+    routed = Plan(SHAPES["qwen3-coder-30b-a3b"], H100)
+    prefill = (moe_prefill_program(routed).source + pointwise_program(routed).source).splitlines()
     return "".join(
         [
             HEADING,
             decode_config(multi_token(Plan(spec, H100), drafter_shape(spec, 512))),
-            "// In front of moe_prefill.cuh, for Qwen3-Coder-30B-A3B, there is also:\n",
-            *(line + "\n" for line in prefill if "kMoeGroups" in line),
+            "// In front of moe_prefill.cuh or pointwise.cuh, for Qwen3-Coder-30B-A3B, there is also:\n",
+            *(
+                line + "\n"
+                for line in prefill
+                if re.search("kMoeGroups|kMoeStaged|kStagedPicks|kPointwiseBlocks", line)
+            ),
         ]
     )
 

@@ -1,5 +1,8 @@
 """Prefill's routed MLP. It reads the experts as they are packed and never waits for the GPU, so a graph holds it."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -18,6 +21,8 @@ class PackedExperts:
     def __init__(self, model: PackedModel, most_tokens: int, runtime: Runtime) -> None:
         plan, device = model.plan, runtime.device
         self._model, self._kernel = model, runtime.compile(moe_prefill_program(plan))
+        self._staged_from = plan.tuning.staged_from
+        self._staged = None if self._staged_from is None else runtime.compile(moe_prefill_program(plan, staged=True))
         self._kind = kind = plan.routed_ffn
         self._hidden = plan.hidden
         self._ids = torch.arange(kind.experts + 1, dtype=torch.int16, device=device)  # The last stands for none.
@@ -30,14 +35,21 @@ class PackedExperts:
 
     def mix(self, unpacked: Unpacked, x: Tensor, scored: Tensor | None = None) -> Tensor:
         """As `mix_experts`."""
+        assert self._kind.routed
+        outputs, weights = self.outputs(unpacked, x, scored, partial(activate, self._kind.routed))
+        return (outputs[..., : x.shape[1]] * weights[..., None]).sum(1)
+
+    def outputs(
+        self, unpacked: Unpacked, x: Tensor, scored: Tensor | None, activation: Callable[[Tensor], Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        """Those of each token's experts, [token, rank, padded hidden], and their weights."""
         experts, chosen = self._kind.routed, self.chosen[: len(x)]
         assert experts
         ids, weights = route(experts, unpacked.layer, x if scored is None else scored)
         chosen.copy_(ids).masked_fill_(self._padding[: len(x)], experts.count)
         groups = self.group(chosen)
         gate_up = self.multiply(unpacked, "gate_up", F.pad(x, (0, self._hidden - x.shape[1])), groups)
-        outputs = self.multiply(unpacked, "down", activate(experts, gate_up), groups)
-        return (outputs[..., : x.shape[1]] * weights[..., None]).sum(1)
+        return self.multiply(unpacked, "down", activation(gate_up), groups), weights
 
     def group(self, chosen: Tensor) -> tuple[Tensor, Tensor]:
         """The `picks` and `starts` of kernels/moe_prefill.cuh."""
@@ -50,5 +62,7 @@ class PackedExperts:
         outputs = inputs.new_empty(len(inputs), self._kind.active, self._kind.mlp[matrix].rows)
         biases = unpacked.parts[f"{matrix}_bias"]
         tensors = (model.streams, model.layer_index, *groups, inputs, biases, outputs)
-        self._kernel(MoePrefill(*(tensor.data_ptr() for tensor in tensors), down=matrix == "down"))
+        many = len(inputs) * self._kind.active >= (self._staged_from or 0) * self._kind.experts
+        kernel = self._staged if self._staged and many else self._kernel
+        kernel(MoePrefill(*(tensor.data_ptr() for tensor in tensors), down=matrix == "down"))
         return outputs

@@ -1,5 +1,6 @@
 """Prefill's stages, with the work between two GEMMs fused by kernels/pointwise.cuh, in layers of the usual sort."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -7,9 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...model.mixers import Attention, DeltaNet
-from ...model.spec import LayerSpec
+from ...model.spec import LayerSpec, Mlp
+from ...reference.activation import activate
 from ...reference.model import attention_output
-from .arguments import ACTIVATE, GATE_HEADS, MAKE_HEADS, NORMALISE, Pointwise
+from .arguments import ACTIVATE, COMBINE, GATE_HEADS, MAKE_HEADS, NORMALISE, Pointwise
 from .prefill_stages import PrefillStages, graphs_heads
 from .ranks import Rank
 from .sequence_buffers import address
@@ -38,18 +40,24 @@ class FusedStages(PrefillStages):
 
     def _after(self, kind: int, size: int) -> None:
         spec, layer = self._kind(kind)
-        if not _has_usual_ffn(spec):
+        if spec.output_norms or spec.scaled or (spec.experts and spec.experts.shared):
             return super()._after(kind, size)
         x = self._normalise(spec, size, layer.mlp_norm, self._project_out(kind, size))
+        activation = partial(self._activate, spec.ffn)
         if self.experts and spec.experts:
-            output = self.experts.mix(self._model.unpacked[kind], x)
-        else:
-            gate_up = F.linear(x, layer.gate_up, layer.gate_up_bias)
-            activations = gate_up.new_empty(size, gate_up.shape[1] // 2)
-            self._run(ACTIVATE, activations, gate_up, rows=size, columns=activations.shape[1])
-            output = F.linear(activations, layer.down, layer.down_bias)
-        self.residual[:size] += output
+            outputs, weights = self.experts.outputs(self._model.unpacked[kind], x, None, activation)
+            sizes = {"columns": x.shape[1], "heads": outputs.shape[1], "stride": outputs.shape[2]}
+            return self._run(COMBINE, None, outputs, self.residual, weights.float().contiguous(), rows=size, **sizes)
+        activations = activation(F.linear(x, layer.gate_up, layer.gate_up_bias))
+        self.residual[:size] += F.linear(activations, layer.down, layer.down_bias)
         return None
+
+    def _activate(self, ffn: Mlp, gate_up: Tensor) -> Tensor:
+        if ffn.activation != "silu" or ffn.gate_limit is not None:
+            return activate(ffn, gate_up)
+        activations = gate_up.new_empty(*gate_up.shape[:-1], columns := gate_up.shape[-1] // 2)
+        self._run(ACTIVATE, activations, gate_up, rows=activations.numel() // columns, columns=columns)
+        return activations
 
     def _project_out(self, kind: int, size: int) -> Tensor:
         spec, layer = self._kind(kind)
@@ -75,9 +83,3 @@ class FusedStages(PrefillStages):
 
 def _has_usual_heads(mixer: Attention) -> bool:
     return not (mixer.v_from_k or mixer.v_norm or mixer.centred_pairs or mixer.rope.query_growth)
-
-
-def _has_usual_ffn(spec: LayerSpec) -> bool:
-    if spec.output_norms or spec.scaled:
-        return False
-    return not spec.experts.shared if spec.experts else spec.ffn.activation == "silu" and spec.ffn.gate_limit is None

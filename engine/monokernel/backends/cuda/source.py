@@ -10,6 +10,7 @@ from types import ModuleType
 
 import torch
 
+from ...model.formats import GROUP
 from ...model.lanes import Lanes
 from ...model.mixers import DeltaNet
 from ...paths import KERNELS
@@ -94,11 +95,14 @@ def repack_program(plan: Plan) -> Program:
     return Program("repack", source, plan.blocks * arguments.REPACK_SHARES, arguments.REPACK_THREADS)
 
 
-def moe_prefill_program(plan: Plan) -> Program:
-    kind, threads = plan.routed_ffn, arguments.MOE_THREADS
+def moe_prefill_program(plan: Plan, staged: bool = False) -> Program:
+    kind, threads, picks = plan.routed_ffn, arguments.MOE_THREADS * (1 + staged), plan.tuning.staged_picks
     tiles = plan.blocks * ceil(max(matrix.max_rows(plan.blocks) for matrix in kind.mlp.values()) / TILE_ROWS)
     groups = ceil(tiles / (threads // 32 * arguments.MOE_TILES))
-    source = _render("moe_prefill", _config(plan, _numbers(arguments) | {"moe_groups": groups}), arguments.MoePrefill)
+    own = {"moe_threads": threads, "moe_groups": groups, "moe_staged": staged, "staged_picks": picks}
+    source = _render("moe_prefill", _config(plan, _numbers(arguments) | own), arguments.MoePrefill)
+    if staged:  # Two stages of 16-bit inputs.
+        return Program("moe_prefill", source, kind.experts * groups, threads, 2 * 2 * picks * GROUP)
     return Program("moe_prefill", source, kind.experts * groups * arguments.MOE_SHARES, threads)
 
 

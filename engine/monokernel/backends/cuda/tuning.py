@@ -27,6 +27,10 @@ class Tuning:
     fed_tokens: int = 4  # The kernel takes this many itself, faster than a prefill would start.
     whole_graph_tokens: int = 256  # Up to this many, one CUDA graph prefills every layer.
     fused_prefill: bool = False  # Norms, RoPE and activations in kernels of our own. Off until it is timed on a GPU.
+    # From this many picks for the average expert, its inputs go through shared memory, so many at a time: a multiple of
+    # 32. That changes no bit. It too is off until it is timed.
+    staged_from: int | None = None
+    staged_picks: int = 128
 
     # The producer warp.
     slot_bytes: int = 16384

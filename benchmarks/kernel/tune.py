@@ -29,8 +29,10 @@ from monokernel.backends.cuda.sequence import Sequence
 from monokernel.backends.cuda.source import decode_program
 from monokernel.backends.ngram.proposer import MAX_STEP_TOKENS
 from monokernel.bench.memory import release_memory
+from monokernel.model.kv import with_kv
 from monokernel.model.presets import SHAPES, shortened
 from monokernel.quantise.at_load import quantise
+from monokernel.reference.cache import stacked_positions
 from monokernel.request import Sampling
 from monokernel.weights.random import RandomWeights
 
@@ -49,7 +51,12 @@ def plan_for(spec, gpu, variant):
 def random_caches(ranks):
     """The same every time."""
     torch.manual_seed(0)
-    return [cache.normal_() for cache in ranks.empty_caches(ranks.context)]
+    caches = [cache.normal_() for cache in ranks.empty_caches(ranks.context)]
+    for cache in caches if ranks.plan.spec.kv_format else ():  # Some of those bytes are NaN's code.
+        for view in stacked_positions(ranks.plan.spec, cache).values():
+            for layer in view:
+                layer.copy_(torch.randn(layer.shape, device=layer.device))
+    return caches
 
 
 def time_steps(decoder, caches, vocab, position, steps, nodes):
@@ -83,8 +90,9 @@ def main():
     parser.add_argument("--steps", type=int, default=64)
     parser.add_argument("--layers", type=int, help="keep only this many, to load sooner")
     parser.add_argument("--weights", choices=("fp8", "int4"))
+    parser.add_argument("--kv", choices=("fp8",))
     options = parser.parse_args()
-    weights = quantise(RandomWeights(shortened(options.shape, options.layers)), options.weights)
+    weights = quantise(RandomWeights(with_kv(shortened(options.shape, options.layers), options.kv)), options.weights)
     spec, runtime = weights.spec, CudaRuntime()
     positions = [int(position) for position in options.positions.split(",")]
     plans = [plan_for(spec, runtime.gpu, variant) for variant in options.variants]
@@ -92,7 +100,8 @@ def main():
         list(pool.map(runtime.compile, {decode_program(plan) for plan, _ in plans if not options.prefill}))
 
     context, loaded = max(positions) + options.steps * MAX_STEP_TOKENS, {}
-    print(f"{options.shape} in {spec.format or spec.dtype}, {len(spec.layers)} layers, on {runtime.gpu.name}")
+    cache = f" with an {spec.kv_format} cache" if spec.kv_format else ""
+    print(f"{options.shape} in {spec.format or spec.dtype}{cache}, {len(spec.layers)} layers, on {runtime.gpu.name}")
     unit = "Milliseconds to prefill" if options.prefill else "Microseconds a step, and a checksum of the tokens, after"
     print(f"{unit} {options.positions} positions")
     for variant, (plan, nodes) in zip(options.variants, plans, strict=True):

@@ -18,6 +18,7 @@ from monokernel.backends.cuda.source import (
     repack_program,
 )
 from monokernel.learn.student import drafter_shape
+from monokernel.model.kv import with_kv
 from monokernel.model.precision import quantised_spec
 from monokernel.model.presets import SHAPES
 from tests.support.specs import make_spec, routed_spec
@@ -39,6 +40,8 @@ MIXED = routed_spec(128, 8, 768, hidden=2048, heads=32, vocab=32_000, windows=(0
 PLANS = {
     **{name: plan_ranks(spec, [H100]) for name, spec in SHAPES.items()},
     **{format: Plan(replace(DEFAULT, layer_format=format, head_format="fp8"), H100) for format in ("fp8", "int4")},
+    "fp8 cache": Plan(with_kv(DEFAULT, "fp8"), H100),
+    "fp8 cache on an RTX 3060": Plan(with_kv(DEFAULT, "fp8"), OTHER_CARDS[1]),
     "every part, fp16": Plan(UNUSUAL, H100),
     "heads of 96": Plan(make_spec(3072, 8192, 32, 32, 96, 32_064), H100),
     "traced": Plan(SHAPES["smollm2-135m"], H100, traced=True),

@@ -94,7 +94,8 @@ KERNEL_SETTINGS = (
 
 def tuning_for(spec: ModelSpec, gpu: Gpu, drafts: bool, card_ranks: int = 1) -> Tuning:
     tuning = replace(_by_size(spec, card_ranks), multi_holds_addresses=_small_heads(spec))
-    tuning = replace(tuning, kv_overlap=bool(spec.kv_format))  # An FP8 tile leaves the registers for it.
+    # An FP8 tile leaves the registers for it. Beside a ring, larger heads would spill with the other loop.
+    tuning = replace(tuning, kv_overlap=bool(spec.kv_format or (ring_positions(spec) and not _small_heads(spec))))
     if ring := ring_positions(spec):  # The padding of a short prompt must not wrap.
         tuning = replace(tuning, whole_graph_tokens=min(tuning.whole_graph_tokens, ring))
     if (

@@ -28,7 +28,8 @@ sampling = Sampling(temperature=0.8, top_k=30, top_p=0.9, min_p=0.01, repetition
 mxfp4 = routed_spec(5, 2, 352, {"format": "mxfp4", "router_bias": True}, hidden=544, heads=6, vocab=1009, **GPT_OSS)
 weights = RandomWeights({"experts": routed_spec(37, 5, 333, hidden=552, vocab=1009), "mxfp4": mxfp4}.get(name, spec))
 drafter = make_drafter(spec, vocab=300, layer={"intermediate": 512}) if name == "drafter" else None
-rig = Rig(quantise(weights, "int4" if name == "int4" else None), gpu_as(card), 400, 3, drafter, long_from=320)
+weights, ranks = quantise(weights, "int4" if name == "int4" else None), 4 if name == "ranks" else None
+rig = Rig(weights, gpu_as(card), 400, 3, drafter, ranks=ranks, long_from=320)
 assert bool(rig.backend.drafter) == bool(drafter)
 for length in (2, 200, 396):
     print(len(rig.generate(random_tokens(spec, length), 4, sampling, logprobs=1)), end=" ")
@@ -48,6 +49,17 @@ except DeviceLostError as error:
     print(error)
 """
 
+A_RANK_IS_MISSING = """
+from monokernel.errors import DeviceLostError
+runtime = gpu_as("gpu")
+compile = runtime.compile
+runtime.compile = lambda program: compile(replace(program, rows=1) if program.name == "decode" else program)
+try:
+    Rig(spec, runtime, ranks=2, max_polls=1 << 21).generate([1, 2], 4)
+except DeviceLostError as error:
+    print(error)
+"""
+
 
 def run(script, *launcher, **environment):
     environment = (
@@ -60,7 +72,7 @@ def run(script, *launcher, **environment):
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer, of the CUDA toolkit")
 @pytest.mark.parametrize(
     ("weights", "card"),
-    [("dense", "small card"), *((name, "gpu") for name in ("dense", "int4", "experts", "mxfp4", "drafter"))],
+    [("dense", "small card"), *((name, "gpu") for name in ("dense", "int4", "experts", "mxfp4", "drafter", "ranks"))],
 )
 def test_memcheck_is_clean(weights, card):
     ours = [word for name in ("decode", "repack", "moe_prefill") for word in ("--kernel-name", f"kns={name}")]
@@ -74,3 +86,8 @@ def test_memcheck_is_clean(weights, card):
 def test_an_exchange_that_never_arrives_ends_in_an_error():
     done = run(A_BLOCK_IS_MISSING)
     assert "waited too long for an exchange" in done.stdout, done.stderr[-2000:]
+
+
+def test_so_does_a_rank_that_never_starts():
+    done = run(A_RANK_IS_MISSING)
+    assert "waited too long for another rank" in done.stdout, done.stderr[-2000:]

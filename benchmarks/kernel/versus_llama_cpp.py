@@ -18,8 +18,8 @@ from typing import Any
 import torch
 
 from monokernel import Engine, MonokernelError, Request
-from monokernel.weights.hub import locate
 from monokernel.weights.gguf.source import GgufSource
+from monokernel.weights.hub import locate
 
 
 def main() -> None:

@@ -1,5 +1,8 @@
 """ggml's types, 4 bits in groups of 32 and NVFP4 in the kernel, mixed by layer and by band of rows."""
 
+from dataclasses import replace
+from itertools import cycle, islice
+
 import pytest
 import torch
 
@@ -9,12 +12,16 @@ from monokernel.backends.cuda.plan import Plan
 from monokernel.backends.cuda.streams import Streams
 from monokernel.model.formats import ENCODINGS
 from monokernel.model.presets import SHAPES
+from monokernel.model.spec import NEVER_QUANTISED
 from monokernel.weights.base import MATRICES
+from tests.support.drafters import make_drafter
+from tests.support.families import spec_of
 from tests.support.mixes import RandomMix, as_q4_k_m, mixed
 from tests.support.specs import make_spec, routed_spec
 
-from .rig import TOLERANCE, Rig, forced_logits, random_tokens
+from .rig import CARDS, TOLERANCE, Rig, forced_logits, gpu_as, random_tokens
 from .test_compile import H100
+from .test_families import DELTA, LATENT, errors
 
 EVERY = [*ENCODINGS, None]
 # Between them, these have every kind of code and of scale. The blocks' rows end within bands, and in odd numbers.
@@ -68,6 +75,51 @@ def test_experts_differ_by_layer(make_runtime):
             own = inputs if name == "gate_up" else inputs[:, None].expand(-1, 2, -1)
             got = experts.multiply(model.unpacked[0], name, own, experts.group(chosen))
             assert torch.equal(got[:, 0], matrix.T[::7]), (layer, name)
+
+
+def by_turns(spec, *formats):
+    """Every matrix, and every part of "qkv", takes the next format."""
+    turns, layers = cycle(formats), []
+    for layer in spec.layers:
+        names = (name for name in layer.all_matrices(spec.hidden) if name not in NEVER_QUANTISED)
+        layers.append({name: tuple(islice(turns, len(layer.qkv_parts) if name == "qkv" else 1)) for name in names})
+    return replace(spec.with_formats(layers), head_format=formats[0])
+
+
+# The spec, the emulator's limits, and the rig's options.
+FURTHER = {
+    "older formats, without TMA, in two passes": (
+        by_turns(make_spec(200, 2100, 4, 2), "mxfp4", "int4", None, "fp8", "q5_1"),
+        {"capability": (8, 6)},
+        {"one_pass": False},
+    ),
+    "delta nets, a shared expert, a drafter": (
+        by_turns(spec_of("qwen3_5_moe", **DELTA, linear_num_value_heads=2), "q8_0", "q4_k_short", None, "q4_0"),
+        {},
+        {"drafts": True},
+    ),
+    "latent attention": (by_turns(spec_of("glm4_moe_lite", **LATENT), "q6_k_short", "q5_0", "int4_g32"), {}, {}),
+    "two ranks": (by_turns(make_spec(256, 768, 4, 2, 64, dtype="float16"), "q6_k", "q4_k", "q5_k"), {}, {"ranks": 2}),
+}
+
+
+def check_further(case, make_runtime):
+    spec, limits, options = FURTHER[case]
+    if (options := dict(options)).pop("drafts", False):
+        options["drafter"] = make_drafter(spec, vocab=spec.vocab, layer={"heads": 2, "kv_heads": 2, "head_dim": 32})
+    rig = Rig(RandomMix(spec), make_runtime(sms=4, shared_bytes=150_000, **limits), 64, 8, check=True, **options)
+    tokens = random_tokens(spec, 14)
+    got = forced_logits(rig.backend, tokens, 5)
+    assert errors(got, rig.reference_logits(tokens, 5)).median() < 2 * TOLERANCE[spec.dtype]
+    assert torch.equal(forced_logits(rig.backend, tokens, 5, step_tokens=8), got)
+    assert bool(rig.backend.drafter) == ("drafter" in options)
+
+
+@pytest.mark.gpu  # The emulator passes them too, but takes minutes.
+@pytest.mark.parametrize("card", CARDS)
+@pytest.mark.parametrize("case", FURTHER)
+def test_mixes_run_in_other_families_and_builds(case, card):
+    check_further(case, lambda **limits: gpu_as(card))
 
 
 @pytest.mark.parametrize("shape", ["smollm2-1.7b", "qwen3-coder-30b-a3b"])

@@ -89,16 +89,16 @@ def by_turns(spec, *formats):
 # The spec, the emulator's limits, and the rig's options.
 FURTHER = {
     "older formats, without TMA, in two passes": (
-        by_turns(make_spec(200, 2100, 4, 2), "mxfp4", "int4", None, "fp8", "q5_1"),
+        by_turns(make_spec(200, 2100, 4, 2), "mxfp4", "int4", None, "fp8", "q5_0"),
         {"capability": (8, 6)},
         {"one_pass": False},
     ),
     "delta nets, a shared expert, a drafter": (
-        by_turns(spec_of("qwen3_5_moe", **DELTA, linear_num_value_heads=2), "q8_0", "q4_k_short", None, "q4_0"),
+        by_turns(spec_of("qwen3_5_moe", **DELTA, linear_num_value_heads=2), "q8_0", "q5_1", None, "q4_0"),
         {},
         {"drafts": True},
     ),
-    "latent attention": (by_turns(spec_of("glm4_moe_lite", **LATENT), "q6_k_short", "q5_0", "int4_g32"), {}, {}),
+    "latent attention": (by_turns(spec_of("glm4_moe_lite", **LATENT), "q4_1", "q5_0", "int4_g32"), {}, {}),
     "two ranks": (by_turns(make_spec(256, 768, 4, 2, 64, dtype="float16"), "q6_k", "q4_k", "q5_k"), {}, {"ranks": 2}),
 }
 

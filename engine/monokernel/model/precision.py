@@ -12,6 +12,8 @@ def quantised_spec(spec: ModelSpec, format: str | None) -> ModelSpec:
     if format is None:
         return spec
     wanted = cast(Format, format)
+    if not spec.format:  # The calculator pictures a quantised model's 16-bit release by dropping its formats.
+        spec = replace(spec, head_format=None, partly_widened=None)
     if spec.experts and not spec.experts.format:
         spec = _without_exceptions(spec, of_experts=True).with_experts(format=wanted)
     if format not in _options_for(spec.layer_format):

@@ -122,11 +122,7 @@ def _formats(
 def _exempted(settings: Config, layers: Sequence[_Modules]) -> dict[str, str]:
     """The modules that the settings leave unquantised, and what they call each."""
     modules = list(dict.fromkeys(module for layer in layers for own in layer.values() for module in own))
-    rules = settings.section("dynamic").values if isinstance(settings.get("dynamic"), Mapping) else {}
-    lists = [_names(settings, key) for key in EXEMPTING_KEYS] + [
-        [f"re:{rule[2:]}" for rule in rules if rule[:2] == "-:"]
-    ]
-    found = {module: named for patterns in lists for module, named in matches(patterns, modules)}
+    found = {module: named for key in EXEMPTING_KEYS for module, named in matches(_names(settings, key), modules)}
     if (listed := settings.get("modules_in_block_to_quantize")) is None:
         return found
     text, in_block = str(listed), {module: module.split(".", 3)[3] for module in modules}

@@ -21,6 +21,7 @@ from monokernel.learn.student import drafter_shape
 from monokernel.model.kv import with_kv
 from monokernel.model.precision import quantised_spec
 from monokernel.model.presets import SHAPES
+from tests.support.mixes import as_q4_k_m
 from tests.support.specs import make_spec, routed_spec
 
 from .nvrtc import compile_program
@@ -50,6 +51,8 @@ PLANS = {
     "fp8 experts": Plan(quantised_spec(SHAPES["qwen3-coder-30b-a3b"], "fp8"), H100),
     "gpt-oss-20b on an RTX 4090": Plan(SHAPES["gpt-oss-20b"], OTHER_CARDS[2]),
     "a wide MLP in int4 on an RTX 4090": Plan(quantised_spec(SHAPES["qwen2.5-coder-32b"], "int4"), OTHER_CARDS[2]),
+    "Q4_K_M": Plan(as_q4_k_m(SHAPES["smollm2-1.7b"]), H100),
+    "Q4_K_M experts": Plan(as_q4_k_m(SHAPES["qwen3-coder-30b-a3b"]), H100),
     "dense layers among routed ones": Plan(MIXED, H100),
     "4 ranks on a card": plan_ranks(SHAPES["qwen2.5-coder-7b"], [H100], 4),
     "experts on 2 cards": plan_ranks(SHAPES["qwen3-coder-30b-a3b"], [H100] * 2),

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from ...gpus import peak_bandwidth
+from ...model.formats import ENCODINGS, GROUP
 from ...model.kv import ring_positions
 from ...model.spec import Attention, Format, ModelSpec
 from ...reference.cache import position_shape
@@ -110,11 +111,13 @@ def tuning_for(spec: ModelSpec, gpu: Gpu, drafts: bool, card_ranks: int = 1) -> 
         if tuning.prefetch_slots:  # A large model.
             tuning = replace(tuning, prefetch_slots=16, count_arrivals=True, multi_holds_addresses=True)
     if spec.parameters_per_layer > 5e8 and not (spec.format or spec.experts) and gpu.capability == (9, 0):
-        tuning = replace(
-            tuning, in_flight_kb=96
-        )  # Exchanges are so rare that it matters little what they queue behind.
+        tuning = replace(tuning, in_flight_kb=96)  # Exchanges are too rare for their wait behind these to matter.
     if not all(isinstance(kind.mixer, Attention) and kind.mixer.head_dim <= 128 for kind in spec.kinds):
         tuning = replace(tuning, count_arrivals=False, quantised_depth=2)  # These mixers leave no register for either.
+    if not spec.experts and spec.layer_format and (own := ENCODINGS[spec.layer_format]).group < GROUP:
+        # The scales of narrow groups take registers. Otherwise, 8 bits are set as fp8 is, and fewer as int4 is.
+        tuning = replace(tuning, register_level=2) if own.bits == 8 else replace(tuning, count_arrivals=False)
+        tuning = replace(tuning, multi_holds_addresses=False)
     if spec.experts.format if spec.experts else spec.layer_format:
         tuning = replace(tuning, window_columns=1024)  # Quantised weights leave fewer registers for the next window.
     if gpu.capability < (9, 0):  # So do Ampere and Ada, which keep less in uniform registers.

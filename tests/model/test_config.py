@@ -11,7 +11,7 @@ from monokernel.estimate.subjects import of_config
 from monokernel.files import MIB
 from monokernel.model.config import LARGEST, MOST_NESTING, Config
 from monokernel.model.families import read_spec
-from monokernel.model.module_patterns import first_match
+from monokernel.model.module_patterns import matches
 from tests.support.checkpoints import TINY
 
 YARN = {"rope_type": "yarn", "factor": 4}
@@ -121,4 +121,4 @@ MODULES = ["model.layers.10.self_attn.q_proj", "model.layers.10.mlp.experts.0.up
     ],
 )
 def test_what_a_pattern_matches(pattern, found):
-    assert first_match([pattern], MODULES) == found
+    assert next((named for _, named in matches([pattern], MODULES)), None) == found

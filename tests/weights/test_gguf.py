@@ -16,6 +16,8 @@ from torch.testing import assert_close
 from monokernel import BackendError, Engine, ModelError, Request, RequestError
 from monokernel.cli import main
 from monokernel.learn.subject import open_subject
+from monokernel.model.config import Config
+from monokernel.model.families import read_spec
 from monokernel.weights.formats import ggml
 from monokernel.weights.formats.banded import bands_of, format_of
 from monokernel.weights.gguf.choice import choose
@@ -220,6 +222,13 @@ def test_widening_is_named_and_counted(wide, tmp_path, capsys):
     found = estimate(most, capsys)
     assert found["needed_bytes"] == estimate(wide, capsys)["needed_bytes"]
     assert "Q2_K weights as they are stored" in str(found["notes"])
+
+
+@pytest.mark.parametrize("layers", [None, [{}], [{"qkv": ["q9_k"]}] * 2, [{"qkv": ["q4_0", None]}] * 2, [[], []]])
+def test_formats_that_no_file_gave_are_refused(tiny_model, layers):
+    forged = {"gguf_type": "Q4_0", "gguf_formats": {"layers": layers}}
+    with pytest.raises(ModelError, match=r"gguf_formats .* made from a GGUF file's header"):
+        read_spec(Config({**Config.read(tiny_model / "config.json").values, **forged}))
 
 
 def test_a_drafter_is_learnt_for_the_file_that_is_served(tiny_model, tmp_path, file):

@@ -14,11 +14,6 @@ _EXPRESSION_SECONDS = 0.1  # Of CPU time, for all of them together.
 _EXPERT = re.compile(r"experts\D{1,9}(\d{1,9})")
 
 
-def first_match(patterns: Sequence[str], modules: Sequence[str]) -> str | None:
-    """As a pattern names it."""
-    return next((named for _, named in matches(patterns, modules)), None)
-
-
 def matches(patterns: Sequence[str], modules: Sequence[str]) -> Iterator[tuple[str, str]]:
     """Each module that a pattern names, perhaps more than once: as it is given, and as the pattern has it.
 

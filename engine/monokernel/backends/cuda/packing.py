@@ -10,7 +10,7 @@ from torch import Tensor
 from ...model.spec import NEVER_QUANTISED, OF_EXPERTS, LayerSpec, Shapes
 from ...options import Progress
 from ...weights.base import Layer, QuantisedWeights, Weights
-from ...weights.formats.banded import Coded, bands_of, format_of
+from ...weights.formats.banded import Band, Coded, bands_of, format_of
 from ...weights.formats.matrix import Quantised
 from .arguments import Repack
 from .layers import LayerKind
@@ -118,10 +118,7 @@ class PackedModel:
             name, (matrix, bands), start = key.removeprefix(OF_EXPERTS), planned[key], 0
             for index, (rows, (end, format)) in enumerate(zip(bands_of(matrices[name]), bands, strict=True)):
                 assert format_of(rows) == format, f"{key} of layer {layer} is not in the format of its spec"
-                shape, start = {name: (end - start, matrix.columns)}, end
-                plain = (
-                    plain_values({name: rows}, shape) if isinstance(rows, Tensor) else plain_codes({name: rows}, shape)
-                )
+                plain, start = _plain_rows(name, rows, (end - start, matrix.columns)), end
                 self._move(plain, layer, pack=True, expert=expert, band=1 + place * _MOST_BANDS + index)
 
     def _move(
@@ -142,6 +139,15 @@ class PackedModel:
 def padded(tensor: Tensor, columns: int) -> Tensor:
     missing = columns - tensor.shape[-1]
     return F.pad(tensor, (0, missing)) if missing else tensor.contiguous()
+
+
+def _plain_rows(name: str, rows: Band, shape: tuple[int, int]) -> list[Tensor]:
+    """Copied only if they need padding."""
+    if rows.shape == shape:
+        return [part.contiguous() for part in ([rows] if isinstance(rows, Tensor) else rows.parts)]
+    if isinstance(rows, Tensor):
+        return plain_values({name: rows}, {name: shape})
+    return plain_codes({name: rows}, {name: shape})
 
 
 def plain_values(matrices: Mapping[str, Tensor], shapes: Shapes) -> list[Tensor]:

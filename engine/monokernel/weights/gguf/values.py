@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from ..formats import ggml
-from ..formats.matrix import Quantised, slabs
+from ..formats.matrix import Quantised, slabs, stack
 from ..safetensors_io import FLOATS, Stored
 from .header import inconsistent
 
@@ -34,7 +34,8 @@ def widen(stored: Stored, device: torch.device) -> Tensor:
 
 def unpack(stored: Stored, device: torch.device) -> Quantised:
     """A matrix of one of `ggml.TYPES`."""
-    matrix = ggml.unpack(ggml.TYPES[stored.dtype], _blocks(stored).to(device))
+    blocks, like = _blocks(stored), torch.empty((), device=device).expand(stored.shape)
+    matrix = stack([ggml.unpack(ggml.TYPES[stored.dtype], blocks[rows].to(device)) for rows in slabs(like)])
     if flaw := matrix.flaw():
         raise inconsistent(stored.file, f"{stored.key} has {flaw}")
     return matrix

@@ -52,6 +52,7 @@ def race(monkeypatch):
         ("monokernel", None, None, {"monokernel": None, "monokernel fp8": "fp8", "monokernel int4": "int4"}),
         ("monokernel", "int4", None, {"monokernel int4": "int4", "monokernel": None, "monokernel fp8": "fp8"}),
         ("monokernel", "int4", "int4", {"monokernel int4": "int4"}),
+        ("monokernel", "q4_k", "q4_k", {"monokernel": "q4_k"}),
         ("pytorch", "fp8", None, {"PyTorch eager fp8": "fp8"}),
     ],
 )

@@ -36,10 +36,12 @@ def test_the_routes_work_while_the_model_loads_and_take_no_path(monkeypatch, tin
         for field in ("shape", "config", "model"):
             assert ask(**{field: str(tiny_model / "config.json")})[0] == 400
 
-        # Were this pattern run, it would find a projection that is left unquantised, which we don't load.
+        # Were this pattern run, it would find a projection that is left unquantised, and count more bytes.
         fp8 = {"quantization_config": {"quant_method": "fp8", "ignore": ["re:.*q_proj"]}}
         found = ask(config="\ufeff" + json.dumps(LLAMA | fp8))[1]
         assert (found["weights"], found["not_run"]) == ("fp8", {})
+        whole = ask(config=json.dumps(LLAMA | {"quantization_config": {"quant_method": "fp8"}}))[1]
+        assert found["weight_bytes_per_token"] == whole["weight_bytes_per_token"]
 
 
 @pytest.mark.browser

@@ -41,7 +41,7 @@ class Entrants:
             copy_as(
                 info.backend, weights, stacks and weights == STACKED_FORMAT, drafter, info.gpus, info.ranks, info.kv
             )
-            for weights in _other_formats(info)
+            for weights in _other_formats(info, loaded.spec)
         ]
         self._copies += [copy_as(backend) for backend, why in obstacles.items() if not why]
 
@@ -79,8 +79,10 @@ def _obstacles(info: Info, spec: ModelSpec | None) -> dict[str, str | None]:
     return obstacles
 
 
-def _other_formats(info: Info) -> list[str | None]:
+def _other_formats(info: Info, spec: ModelSpec | None) -> list[str | None]:
     """Only the kernel gains speed from a weight format, so other backends race none."""
     if info.backend != "monokernel" or weights_option(info.stored_weights):
+        return []
+    if spec and spec.layer_format not in (None, *WEIGHT_FORMATS):  # Such as a GGUF file's, which is quantised already.
         return []
     return [weights for weights in (None, *WEIGHT_FORMATS) if weights != weights_option(info.weights)]

@@ -65,9 +65,8 @@ def _pasted(config: str) -> Subject:
 
 
 def _plain(modules: list[Any]) -> list[Any]:
-    """A visitor's regular expressions are never run. Of those, a size depends only on the one that spares the head."""
-    names = [name for name in modules if not str(name).startswith("re:")][:_MOST_MODULES]
-    return names + ["lm_head"] * any("lm_head" in str(name) for name in modules)
+    """A visitor's regular expressions are never run, so what they leave out counts as quantised."""
+    return [name for name in modules if not str(name).startswith("re:")][:_MOST_MODULES]
 
 
 def _subject(form: EstimateForm, engine: Callable[[], "Engine"]) -> Subject:

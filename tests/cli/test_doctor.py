@@ -115,7 +115,7 @@ def test_the_report_checks_the_kernel_and_times_it(cli, card):
 
 
 def test_the_report_fails_with_the_self_check(cli, card, monkeypatch):
-    monkeypatch.setattr("monokernel.backends.cuda.self_check._BOUND", 1e-9)
+    monkeypatch.setattr("monokernel.backends.cuda.self_check.BOUND", 1e-9)
     run = cli("doctor", "--report")
     assert run.status == 1
     assert rows(run)["Self-check"].startswith("FAILED: the kernel failed its self-check on NVIDIA H200")

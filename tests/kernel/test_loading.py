@@ -43,15 +43,15 @@ def test_a_sound_kernel_passes_its_self_check_by_far(make_runtime, format):
 
 @pytest.mark.parametrize("spoil", [torch.Tensor.neg_, lambda logits: logits.fill_(torch.nan)])
 def test_wrong_logits_fail_it(make_runtime, monkeypatch, spoil):
-    logits = self_check._logits
-    monkeypatch.setattr(self_check, "_logits", lambda *arguments: spoil(logits(*arguments)))
+    logits = self_check.forced_logits
+    monkeypatch.setattr(self_check, "forced_logits", lambda *arguments: spoil(logits(*arguments)))
     with pytest.raises(BackendError, match=r"failed its self-check.*doctor --report"):
         load(make_runtime())
 
 
 def test_then_auto_falls_back_and_says_why(make_runtime, monkeypatch):
-    runtime, logits = make_runtime(), self_check._logits
-    monkeypatch.setattr(self_check, "_logits", lambda *arguments: -logits(*arguments))
+    runtime, logits = make_runtime(), self_check.forced_logits
+    monkeypatch.setattr(self_check, "forced_logits", lambda *arguments: -logits(*arguments))
     monkeypatch.setattr("monokernel.backends.cuda.runtime.CudaRuntime", lambda: runtime)
     monkeypatch.setattr(select, "check_available", lambda name: None)
     backend, note = select.build("auto", RandomWeights(SPEC), 64, None, False, 1)

@@ -93,7 +93,8 @@ def test_sampling_sees_the_whole_vocabulary(rig):
 def test_drafts_neighbours_a_grammar_and_a_cancel_change_no_text(rig):
     prompt = [20 + token % 4 for token in random_tokens(rig.spec, 24)]
     free = rig.job(prompt, 16, Sampling(2.0, seed=1), logit_bias=FEW_TOKENS)
-    bound = rig.job([5, 6, 7], 20, WARM, vocab=VOCAB, eos=frozenset([END]), grammar=Slots(SLOTS))
+    whole_softmax = replace(WARM, top_k=0, top_p=1.0)  # Only then does a mask after the draw equal one before it.
+    bound = rig.job([5, 6, 7], 20, whole_softmax, vocab=VOCAB, eos=frozenset([END]), grammar=Slots(SLOTS))
     (text,), (answer,) = together(rig, [free]), together(rig, [bound])
     rows = forced_logits(rig.backend, [*bound.prompt, *answer[:-1]])[2:, :VOCAB].cpu()
     assert answer == masked_choices(bound, rows, SLOTS)

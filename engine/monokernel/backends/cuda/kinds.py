@@ -42,7 +42,9 @@ def declare(plan: Plan) -> list[str]:
     lines += ['#include "pipeline/matrix.cuh"', constant("mixed_formats", streams.mixed)]
     if streams.mixed:
         table = streams.band_table
-        lines.append(f"[[maybe_unused]] __constant__ const u32 kBands[][{len(table[0])}] = {_listed(map(_listed, table))};")
+        lines.append(
+            f"[[maybe_unused]] __constant__ const u32 kBands[][{len(table[0])}] = {_listed(map(_listed, table))};"
+        )
         lines.append('#include "pipeline/mixed.cuh"')
     lines += [f"using Norm = {_value_type(spec.fp32_norms)};", "struct Drafter;"]
     exponent = _exponent(plan, bool(spec.format or spec.head_format))

@@ -138,6 +138,11 @@ def test_each_protocol_is_answered_with_the_key_alone_and_counted(client):
     assert (metric(client, "requests_total", status="200"), metric(client, "completion_tokens_total")) == (6, 18)
 
 
+def test_replicas_have_the_priority_of_their_server(server):
+    own = os.getpriority(os.PRIO_PROCESS, server.process.pid)
+    assert [os.getpriority(os.PRIO_PROCESS, pid) for pid in replicas()] == [own, own]
+
+
 def test_a_disconnect_cancels(client):
     with client.stream("POST", TEXT, json={"prompt": "Hi", "stream": True, **saying("a", 1000)}) as response:
         next(response.iter_lines())

@@ -118,6 +118,7 @@ def _connect(placement: Placement) -> None:
     os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)  # app.py runs a checkout that is not installed.
     os.environ.setdefault("PYTHONWARNINGS", "ignore::DeprecationWarning")  # Serve's controller warns of its own calls.
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // placement.replicas)))
+    os.environ.setdefault("RAY_worker_niceness", "0")  # At Ray's 15, any busy program would starve the engines.
     confinement.start_private_cluster(
         placement.count_gpus(),
         num_cpus=0,  # Ray starts an idle process for each.

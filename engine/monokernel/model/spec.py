@@ -282,20 +282,28 @@ class ModelSpec:
     @property
     def parameters_per_token(self) -> int:
         """What one decode step reads: the LM head and the active experts, but only one row of the embedding table."""
-        return sum(values for values, _ in self._matrices(active=True))
+        return sum(values for values, _ in self._active_matrices)
 
     def weight_bytes_per_token(self, value_bytes: int = 2) -> int:
         """`parameters_per_token` in bytes, as the kernel holds them. An unquantised value takes `value_bytes`."""
-        return sum(matrix_bytes(*part, value_bytes) for part in self._matrices(active=True))
+        return sum(matrix_bytes(*part, value_bytes) for part in self._active_matrices)
 
     @property
     def parameters(self) -> int:
-        return sum(values for values, _ in self._matrices(active=False)) + (not self.tied) * self.vocab * self.hidden
+        return sum(values for values, _ in self._held_matrices) + (not self.tied) * self.vocab * self.hidden
 
     @property
     def weight_bytes(self) -> int:
         """Of the whole model as the kernel holds it, which keeps the embedding apart from even a tied LM head."""
-        return sum(matrix_bytes(*part) for part in self._matrices(active=False)) + 2 * self.vocab * self.hidden
+        return sum(matrix_bytes(*part) for part in self._held_matrices) + 2 * self.vocab * self.hidden
+
+    @cached_property
+    def _active_matrices(self) -> list[tuple[int, Format | None]]:
+        return list(self._matrices(active=True))
+
+    @cached_property
+    def _held_matrices(self) -> list[tuple[int, Format | None]]:
+        return list(self._matrices(active=False))
 
     def _matrices(self, active: bool) -> Iterator[tuple[int, Format | None]]:
         """Counts of values, with their format."""

@@ -1,10 +1,24 @@
 import gc
 import os
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--mock-gpu", action="store_true", help="run small GPU tests on tests/kernel/mock_cuda")
+
+
+def pytest_configure(config):
+    if config.getoption("--mock-gpu"):
+        from tests.kernel.mock_cuda import mock_cards
+
+        stack = ExitStack()
+        stack.enter_context(mock_cards())
+        config.add_cleanup(stack.close)
 
 
 def pytest_collection_modifyitems(items):

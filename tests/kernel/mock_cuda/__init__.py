@@ -73,7 +73,7 @@ class _Generator(torch.Generator):
         return super().__new__(cls)
 
     def __init__(self, device="cpu"):
-        self.card = streams.index_of(device) if torch.device(device).type == "cuda" else None
+        self.card = streams.index_of(device)
 
     @property
     def device(self):

@@ -7,6 +7,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from .streams import index_of
+
 CPU, PINNED = torch.device("cpu"), "pinned"
 # These take any two devices.
 _CROSSING = {"copy_", "view_as", "expand_as", "__setitem__", "__set__", "_has_compatible_shallow_copy_type"}
@@ -56,7 +58,7 @@ class Placement(TorchFunctionMode):
         if name in ("numpy", "__array__") and card is not None:
             raise TypeError(f"can't convert a tensor on cuda:{card} to NumPy")
         if kwargs.get("device") is not None and torch.device(kwargs["device"]).type != "meta":
-            card, kwargs["device"] = _index(kwargs["device"]), CPU
+            card, kwargs["device"] = index_of(kwargs["device"]), CPU
         if (generator := kwargs.get("generator")) and getattr(generator, "card", None) != card:
             raise RuntimeError(f"{name} on card {card} got a generator of another device")
         where = PINNED if kwargs.pop("pin_memory", False) else card
@@ -68,13 +70,6 @@ class Placement(TorchFunctionMode):
                 if name in _UNINITIALISED:
                     tensor.untyped_storage().fill_(0xFF)
         return result
-
-
-def _index(device):
-    device = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
-    if device.type != "cuda":
-        return None
-    return torch.cuda.current_device() if device.index is None else device.index
 
 
 def _common_card(name, args, inputs):
@@ -99,7 +94,7 @@ def _moved(name, tensor, args, kwargs):
         elif value is not None and not isinstance(value, bool):
             if str(value) == "meta":
                 return tensor.to("meta", dtype)
-            card = _index(value)
+            card = index_of(value)
     options = {"memory_format": kwargs.get("memory_format", torch.preserve_format)}
     moved = tensor.to(dtype, copy=card != card_of(tensor) or kwargs.get("copy", False), **options)
     return moved if card is None else place(moved, card)

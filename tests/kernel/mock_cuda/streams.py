@@ -17,8 +17,11 @@ def current_device():
 
 
 def index_of(device):
-    index = device if isinstance(device, int | None) else torch.device(device).index
-    return current_device() if index is None else index
+    """Its card, or None for the host."""
+    device = torch.device("cuda", device) if isinstance(device, int | None) else torch.device(device)
+    if device.type != "cuda":
+        return None
+    return current_device() if device.index is None else device.index
 
 
 class Device:

@@ -111,7 +111,8 @@ def test_trees_and_a_neighbour_of_another_capacity_change_no_bit(rig, monkeypatc
         decoder.start(running)
         while decoder.running:
             decoder.collect()
-    assert sum(verdict.drafted for sequence, _ in pairs for verdict in sequence.take().verdicts) >= 6
+    drafted = sum(verdict.drafted for sequence, _ in pairs for verdict in sequence.take().verdicts)
+    assert drafted >= min(6, decoder.step_tokens)  # A small card may take only four.
     for (_, found), (_, expected) in zip(pairs, alone, strict=True):
         assert torch.equal(found, expected)
 

@@ -39,6 +39,8 @@
 [[maybe_unused]] constexpr int kTilesAhead = 3;
 [[maybe_unused]] constexpr int kArrivalSlack = 32;
 [[maybe_unused]] constexpr int kMaxPolls = 16777216;
+[[maybe_unused]] constexpr bool kKvStreaming = true;
+[[maybe_unused]] constexpr int kLargeCacheMb = 12;
 [[maybe_unused]] constexpr int kKvPrefetchBytes = 128;
 [[maybe_unused]] constexpr bool kKvOverlap = false;
 [[maybe_unused]] constexpr bool kSteadyPrefetch = true;
@@ -105,8 +107,9 @@
 [[maybe_unused]] constexpr int kFaultRank = 4;
 [[maybe_unused]] constexpr int kRepackThreads = 256;
 [[maybe_unused]] constexpr int kRepackShares = 16;
+[[maybe_unused]] constexpr int kDeltaThreads = 160;
 [[maybe_unused]] constexpr int kDeltaTokens = 12;
-[[maybe_unused]] constexpr int kDeltaSharedBytes = 14336;
+[[maybe_unused]] constexpr int kDeltaSharedBytes = 28672;
 [[maybe_unused]] constexpr int kPointwiseThreads = 256;
 [[maybe_unused]] constexpr int kNormalise = 0;
 [[maybe_unused]] constexpr int kActivate = 1;
@@ -334,5 +337,5 @@ struct Drafter {
 // In front of moe_prefill.cuh or pointwise.cuh, for Qwen3-Coder-30B-A3B, there is also:
 [[maybe_unused]] constexpr int kMoeGroups = 16;
 [[maybe_unused]] constexpr bool kMoeStaged = false;
-[[maybe_unused]] constexpr int kStagedPicks = 128;
+[[maybe_unused]] constexpr int kStagedPicks = 160;
 [[maybe_unused]] constexpr int kPointwiseBlocks = 528;

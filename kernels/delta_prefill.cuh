@@ -1,5 +1,6 @@
 // Prefill's delta rule for one layer, from QKV's rows to what each head's queries read. Columns of a head's matrix
-// don't depend on each other, so a warp takes 16 of them through all the tokens, and convolves for itself.
+// don't depend on each other, so a warp takes 16 of them through all the tokens. A block has two such warps, and three
+// that convolve the next stretch of its queries, keys and values meanwhile.
 #pragma once
 #include "delta_net/conv.cuh"
 #include "delta_net/delta_rule.cuh"
@@ -13,11 +14,14 @@ struct DeltaPrefill {
   int tokens;
 };
 
+constexpr int kMatrixWarps = 2, kBlockColumns = 16 * kMatrixWarps;
+static_assert(kDeltaThreads == 32 * (kMatrixWarps + 3), "arguments.py is out of step");
+
 // The inputs of the tokens that are fetched together.
 template <class A>
 struct Stretch {
   alignas(16) float turned[2][kDeltaTokens][A::kKeyDim];  // Queries, and keys.
-  alignas(16) float values[kDeltaTokens][16];
+  alignas(16) float values[kDeltaTokens][kBlockColumns];
   float strengths[kDeltaTokens];
   float decays[kDeltaTokens];
 };
@@ -38,63 +42,97 @@ struct ConvolvedRow {
 };
 
 template <class A>
-DEVICE void prefill_columns(const DeltaPrefill& job) {
-  static_assert(sizeof(Stretch<A>) <= kDeltaSharedBytes && kDeltaTokens <= 32, "the plan miscounts shared memory");
-  constexpr int kKeys = A::kKeyHeads * A::kKeyDim, kValues = A::kHeads * A::kValueDim;
-  const auto& vectors = view<MixerVectors<A>>(job.vectors);
-  auto& own = view<Stretch<A>>(ptx::shared_memory());
-  const int head = ptx::block() / (A::kValueDim / 16), channel = lane() * 4 % A::kKeyDim;
-  const int query_row = head / (A::kHeads / A::kKeyHeads) * A::kKeyDim + channel, key_row = query_row + kKeys;
-  const int value_row = 2 * kKeys + ptx::block() * 16 + lane() % 16;
-  ConvolvedRow<A> value(job, value_row);
-  ConvolvedRow<A> turned[2][4] = {{{job, query_row}, {job, query_row + 1}, {job, query_row + 2}, {job, query_row + 3}},
-                                  {{job, key_row}, {job, key_row + 1}, {job, key_row + 2}, {job, key_row + 3}}};
-  KeptMatrix<A>& kept = (&view<KeptMatrix<A>>(job.matrices))[head];
-  StateMatrix<A, false> matrix;
-  matrix.load(kept);
+DEVICE int own_head() {
+  return ptx::block() / (A::kValueDim / kBlockColumns);
+}
+// Past the end, the last token's.
+template <class A>
+DEVICE const u16* rows_of(const DeltaPrefill& job, int token) {
+  return job.rows + static_cast<u64>(lesser(token, job.tokens - 1)) * A::Qkv::kRows;
+}
 
-  ROLLED for (int first = 0; first < job.tokens; first += kDeltaTokens) {
-    const auto rows_of = [&](int i) {
-      return job.rows + static_cast<u64>(lesser(first + i, job.tokens - 1)) * A::Qkv::kRows;
-    };
-    Words<2> raw[kDeltaTokens][2];
-    u16 raw_values[kDeltaTokens];
-    UNROLL for (int i = 0; i < kDeltaTokens; i++) {
-      raw[i][0] = ptx::load_early<2>(rows_of(i) + query_row);
-      raw[i][1] = ptx::load_early<2>(rows_of(i) + key_row);
-      raw_values[i] = rows_of(i)[value_row];
-    }
-    if (lane() < kDeltaTokens) {
-      const u16* scalars = rows_of(lane()) + A::kConvDim + kValues + head;
-      own.strengths[lane()] = sigmoid(widen(scalars[0]));
-      own.decays[lane()] = decay_of(vectors.decay_rate[head], widen(scalars[A::kHeads]) + vectors.step_bias[head]);
-    }
-    UNROLL for (int i = 0; i < kDeltaTokens; i++) {
-      UNROLL for (int which = 0; which < 2; which++) {
-        const bool exists = lane() * 4 < A::kKeyDim;
-        Floats<4> x;
-        UNROLL for (int j = 0; j < 4; j++) x.at[j] = exists ? turned[which][j].next(half_at(raw[i][which], j)) : 0;
-        x = of_length(x, which ? 1 : A::kScoreScale);
-        if (exists) view<Floats<4>>(own.turned[which][i] + channel) = x;
-      }
-      const float convolved = value.next(widen(raw_values[i]));
-      if (lane() < 16) own.values[i][lane()] = convolved;
-    }
-    ptx::sync_warp();
-
-    ROLLED for (int i = 0; i < lesser(kDeltaTokens, job.tokens - first); i++) {
-      matrix.step(own.turned[1][i], view<Floats<4>>(own.values[i] + lane() % 4 * 4), own.strengths[i], own.decays[i]);
-      const Floats<4> output = matrix.read(own.turned[0][i]);
-      float* to = job.outputs + static_cast<u64>(first + i) * kValues + head * A::kValueDim + matrix.column();
-      if (lane() < 4) view<Floats<4>>(to) = output;
-    }
-    ptx::sync_warp();
+// Every warp calls work(first token, its stretch) for each, and meets the others there: after filling it, or before
+// reading it. There are two, so a stretch is filled while the one before is read.
+template <class A, bool Fills, class Work>
+DEVICE void for_stretches(const DeltaPrefill& job, Work work) {
+  static_assert(2 * sizeof(Stretch<A>) <= kDeltaSharedBytes && kDeltaTokens <= 32, "the plan miscounts shared memory");
+  ROLLED for (int turn = 0; turn * kDeltaTokens < job.tokens; turn++) {
+    if (!Fills) ptx::sync_first<kDeltaThreads>();
+    work(turn * kDeltaTokens, view<Stretch<A>[2]>(ptx::shared_memory())[turn % 2]);
+    if (Fills) ptx::sync_first<kDeltaThreads>();
   }
+}
+
+template <class A>
+DEVICE void convolve_turned(const DeltaPrefill& job, bool keys) {
+  const bool exists = lane() * 4 < A::kKeyDim;
+  const int channel = lane() * 4 % A::kKeyDim;
+  const int row = (keys * A::kKeyHeads + own_head<A>() / (A::kHeads / A::kKeyHeads)) * A::kKeyDim + channel;
+  ConvolvedRow<A> rows[4] = {{job, row}, {job, row + 1}, {job, row + 2}, {job, row + 3}};
+  Words<2> raw[kDeltaTokens];
+  UNROLL for (int i = 0; i < kDeltaTokens; i++) raw[i] = ptx::load_early<2>(rows_of<A>(job, i) + row);
+  for_stretches<A, true>(job, [&](int first, Stretch<A>& own) {
+    Floats<4> x[kDeltaTokens];
+    UNROLL for (int i = 0; i < kDeltaTokens; i++) {
+      UNROLL for (int j = 0; j < 4; j++) x[i].at[j] = exists ? rows[j].next(half_at(raw[i], j)) : 0;
+      raw[i] = ptx::load_early<2>(rows_of<A>(job, first + kDeltaTokens + i) + row);
+    }
+    UNROLL for (Floats<4>& one : x) one = of_length(one, keys ? 1 : A::kScoreScale);
+    UNROLL for (int i = 0; i < kDeltaTokens; i++) {
+      if (exists) view<Floats<4>>(own.turned[keys][i] + channel) = x[i];
+    }
+  });
+}
+
+// And works out the gates.
+template <class A>
+DEVICE void convolve_values(const DeltaPrefill& job) {
+  const auto& vectors = view<MixerVectors<A>>(job.vectors);
+  const int head = own_head<A>();
+  const int row = 2 * A::kKeyHeads * A::kKeyDim + ptx::block() * kBlockColumns + lane();
+  const float rate = vectors.decay_rate[head], bias = vectors.step_bias[head];
+  ConvolvedRow<A> value(job, row);
+  for_stretches<A, true>(job, [&](int first, Stretch<A>& own) {
+    const u16* scalars = rows_of<A>(job, first + lane() % kDeltaTokens) + A::kConvDim + A::kHeads * A::kValueDim + head;
+    const float strength = widen(scalars[0]), step = widen(scalars[A::kHeads]);
+    float x[kDeltaTokens];
+    UNROLL for (int i = 0; i < kDeltaTokens; i++) x[i] = widen(rows_of<A>(job, first + i)[row]);
+    UNROLL for (int i = 0; i < kDeltaTokens; i++) own.values[i][lane()] = value.next(x[i]);
+    if (lane() < kDeltaTokens) {
+      own.strengths[lane()] = sigmoid(strength);
+      own.decays[lane()] = decay_of(rate, step + bias);
+    }
+  });
+}
+
+template <class A>
+DEVICE void step_columns(const DeltaPrefill& job) {
+  KeptMatrix<A>& kept = (&view<KeptMatrix<A>>(job.matrices))[own_head<A>()];
+  StateMatrix<A, kMatrixWarps> matrix;
+  matrix.load(kept);
+  float* outputs = job.outputs + own_head<A>() * A::kValueDim + matrix.column();
+  for_stretches<A, false>(job, [&](int first, const Stretch<A>& own) {
+    const auto take = [&](int i) {
+      const auto value = view<Floats<4>>(own.values[i] + matrix.column() % kBlockColumns);
+      matrix.step(own.turned[1][i], value, own.strengths[i], own.decays[i]);
+      const Floats<4> output = matrix.read(own.turned[0][i]);
+      if (lane() < 4) view<Floats<4>>(outputs + static_cast<u64>(first + i) * A::kHeads * A::kValueDim) = output;
+    };
+    // Four at a time, so that one token's reading hides in the next one's waits.
+    const int count = lesser(kDeltaTokens, job.tokens - first);
+    ROLLED for (int i = 0; i + 4 <= count; i += 4) { UNROLL for (int j = 0; j < 4; j++) take(i + j); }
+    ROLLED for (int i = count / 4 * 4; i < count; i++) take(i);
+  });
   matrix.store(kept);
 }
 
-KERNEL(32) delta_prefill(BY_VALUE DeltaPrefill job) {
+KERNEL(kDeltaThreads) delta_prefill(BY_VALUE DeltaPrefill job) {
   visit_all(Mixers{}, [&](auto mixer) {
-    if constexpr (decltype(mixer)::kRecurrent) prefill_columns<decltype(mixer)>(job);
+    using A = decltype(mixer);
+    if constexpr (A::kRecurrent) {
+      const int role = ptx::uniform_warp() - kMatrixWarps;
+      if (role < 0) return step_columns<A>(job);
+      role < 2 ? convolve_turned<A>(job, role) : convolve_values<A>(job);
+    }
   });
 }

@@ -7,6 +7,8 @@ template <class A, int Tokens>
 DEVICE void prefetch_cache(const State& state, const Schedules<A, Tokens>& schedules, int layer) {
   schedules.for_own_tasks([&](const Task<A, Tokens>& task) {
     const Cached<A> cached(state, node_at<A, Tokens>(state, task.node), task.schedule, layer, task.kv_head());
+    constexpr int kTileBytes = kGqaGroups<A> * kTilePositions * A::kCacheParts * A::kHeadDim * sizeof(KvCode<A>);
+    if (kPrefetchSlots > 0 && task.tiles() >= (kLargeCacheMb << 20) / kTileBytes) shared().reads_cache = 1;
     UNROLL for (int i = 0; i < kTilesAhead; i++) {
       prefetch_tile(task, cached, task.first_tile(state) + i * kWarps * task.schedule.splits);
     }
@@ -133,5 +135,6 @@ DEVICE void attend(State& state, const Schedules<A, Tokens>& schedules, const Mi
       attend_split(state, task, vectors, layer);
     }
   });
+  if (kPrefetchSlots > 0) shared().reads_cache = 0;
   schedules.for_long_nodes([&](int node, const Schedule<A>& schedule) { merge_long(state, node, schedule); });
 }

@@ -48,7 +48,10 @@ struct Row {
   // From the lane's first.
   static DEVICE constexpr int channel(int part) { return part / kRun * kRun * kPartColumns + part % kRun * Channels; }
   DEVICE void load(const KvCode<A>* from) {
-    UNROLL for (int i = 0; i < Parts / kRun; i++) runs[i] = ptx::load_relaxed<kWords>(from + channel(i * kRun));
+    UNROLL for (int i = 0; i < Parts / kRun; i++) {
+      const KvCode<A>* run = from + channel(i * kRun);
+      runs[i] = kKvStreaming ? ptx::load_streaming<kWords>(run) : ptx::load_relaxed<kWords>(run);
+    }
   }
   DEVICE void read(const KvCode<A>* from) {
     UNROLL for (int i = 0; i < Parts / kRun; i++) runs[i] = view<Words<kWords>>(from + channel(i * kRun));

@@ -265,6 +265,27 @@ DEVICE u64 evict_normal() {
   asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
   return policy;
 }
+// As load_relaxed, for data that L2 need not keep.
+template <int N>
+DEVICE Words<N> load_streaming(const void* from) {
+#define STREAMING "ld.relaxed.gpu.global.L2::cache_hint"
+  Words<N> w;
+  if constexpr (N == 1) {
+    asm volatile(STREAMING ".u32 %0, [%1], %2;" : "=r"(w.at[0]) : "l"(from), "l"(evict_first()) : "memory");
+  } else if constexpr (N == 2) {
+    asm volatile(STREAMING ".v2.u32 {%0,%1}, [%2], %3;"
+                 : "=r"(w.at[0]), "=r"(w.at[1])
+                 : "l"(from), "l"(evict_first())
+                 : "memory");
+  } else {
+    asm volatile(STREAMING ".v4.u32 {%0,%1,%2,%3}, [%4], %5;"
+                 : "=r"(w.at[0]), "=r"(w.at[1]), "=r"(w.at[2]), "=r"(w.at[3])
+                 : "l"(from), "l"(evict_first())
+                 : "memory");
+  }
+  return w;
+#undef STREAMING
+}
 // TMA, on Hopper and later: arrives at the barrier, and holds its phase open until the bytes have landed.
 DEVICE void tma_load(void* to, const void* from, u32 bytes, u64* barrier, u64 policy) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(barrier)), "r"(bytes)

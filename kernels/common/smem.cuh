@@ -55,6 +55,7 @@ struct Shared {
   u64 empty[kSlots];
   u64 deadline_ns;
   volatile u32 finished;
+  volatile u32 reads_cache;  // Much of the KV cache is on its way, and L2 has no room for prefetched weights too.
   int rank;
 };
 static_assert(sizeof(Shared) <= kSharedBytes, "the plan miscounts shared memory");

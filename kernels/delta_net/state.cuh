@@ -57,8 +57,8 @@ DEVICE void for_own_heads(const State& state, int layer, Run run) {
 }
 
 // A head's matrix, in registers. A warp has 16 columns; lane (g, t) has four of them, in rows 4g to 4g + 3
-// of every 32. Spare warps repeat others' columns.
-template <class A, bool InOneBlock = true>
+// of every 32. Spare warps repeat others' columns. With `BlockWarps`, each block has only so many warps' share.
+template <class A, int BlockWarps = 0>
 struct StateMatrix {
   static constexpr int kRuns = A::kKeyDim / 32;
   static_assert(A::kKeyDim % 32 == 0 && kRuns <= 4 && A::kValueDim % 16 == 0 && A::kValueDim <= 16 * kWarps,
@@ -66,7 +66,7 @@ struct StateMatrix {
   Floats<4> rows[kRuns][4];
 
   static DEVICE bool owned() { return warp() * 16 < A::kValueDim; }
-  static DEVICE int column() { return (InOneBlock ? warp() : ptx::block()) * 16 % A::kValueDim + lane() % 4 * 4; }
+  static DEVICE int column() { return (BlockWarps * ptx::block() + warp()) * 16 % A::kValueDim + lane() % 4 * 4; }
   static DEVICE int row(int run) { return run * 32 + lane() / 4 * 4; }
 
   static DEVICE void prefetch(const KeptMatrix<A>& from) {

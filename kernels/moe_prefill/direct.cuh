@@ -33,7 +33,7 @@ DEVICE void multiply_picks(const MoePrefill& job, int expert, const PackedTile<M
       UNROLL for (int i = 0; i < kMoeTiles; i++) multiply_part(sums[i], TileOperands::of(packed[i], part), x);
     }
   }
-  UNROLL for (int i = 0; i < kMoeTiles; i++) write_sums(job, expert, tiles[i], sums[i], first, end);
+  write_sums(job, expert, tiles, sums, first, end);
 }
 
 // A thread block has one expert, one group of its tiles, and one of kMoeShares shares of its picks.

@@ -77,9 +77,7 @@ DEVICE void multiply_stages(const MoePrefill& job, int expert, const PackedTile<
   }
   ptx::sync_block();
   UNROLL for (int run = 0; run < kRuns; run++) {
-    UNROLL for (int i = 0; i < kMoeTiles; i++) {
-      write_sums(job, expert, tiles[i], sums[run][i], first + run * kRunOctets * kOctet, end);
-    }
+    write_sums(job, expert, tiles, sums[run], first + run * kRunOctets * kOctet, end);
   }
 }
 

@@ -66,17 +66,20 @@ DEVICE void multiply_part(Floats<4> (&sums)[Octets], const TileOperands& weights
 }
 
 template <class M, int Octets>
-DEVICE void write_sums(const MoePrefill& job, int expert, const PackedTile<M>& tile, const Floats<4> (&sums)[Octets],
-                       int first, int end) {
+DEVICE void write_sums(const MoePrefill& job, int expert, const PackedTile<M> (&tiles)[kMoeTiles],
+                       const Floats<4> (&sums)[kMoeTiles][Octets], int first, int end) {
   const int lane = ptx::thread() % 32;
-  UNROLL for (int half = 0; half < M::kHalves; half++) {
-    if (M::Format::row(lane, half) >= tile.height) continue;
-    const int row = M::stored_row(tile.first_row + M::Format::row(lane, half));
+  const auto place = [&](int i) { return first + i / 2 * kOctet + lane % 4 * 2 + i % 2; };
+  u32 picks[2 * Octets];  // All before any store, which a later load would have to follow.
+  UNROLL for (int i = 0; i < 2 * Octets; i++) picks[i] = job.picks[lesser(place(i), end - 1)];
+  UNROLL for (int n = 0; n < kMoeTiles * M::kHalves; n++) {
+    const int tile = n / M::kHalves, half = n % M::kHalves;
+    if (M::Format::row(lane, half) >= tiles[tile].height) continue;
+    const int row = M::stored_row(tiles[tile].first_row + M::Format::row(lane, half));
     const float bias = Experts::kBias ? widen(job.biases[expert * M::kRows + row]) : 0;
     UNROLL for (int i = 0; i < 2 * Octets; i++) {
-      const int place = first + i / 2 * kOctet + lane % 4 * 2 + i % 2;
-      if (place >= end) continue;
-      job.outputs[job.picks[place] * M::kRows + row] = Half::pack(sums[i / 2].at[2 * half + i % 2] + bias, 0);
+      const u16 value = Half::pack(sums[tile][i / 2].at[2 * half + i % 2] + bias, 0);
+      if (place(i) < end) job.outputs[static_cast<u64>(picks[i]) * M::kRows + row] = value;
     }
   }
 }

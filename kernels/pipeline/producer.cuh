@@ -15,7 +15,7 @@ struct L2Prefetcher {
 
   template <class Stream>
   DEVICE void extend(const Stream& stream) {
-    if (lead >= kPrefetchSlots || ptx::cycles() - last < kPaceCycles) return;
+    if (lead >= kPrefetchSlots || shared().reads_cache || ptx::cycles() - last < kPaceCycles) return;
     // In a routed model they must outlast the experts that pass through L2 before them.
     stream.at(next).prefetch(kRouted ? ptx::evict_normal() : ptx::evict_first());
     next = stream.after(next);

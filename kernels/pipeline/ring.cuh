@@ -26,7 +26,7 @@ DEVICE void open_ring() {
     ptx::barrier_init(&shared().full[ptx::thread()], kTma ? 1 : 32);
     ptx::barrier_init(&shared().empty[ptx::thread()], kWarps);
   }
-  if (ptx::thread() == 0) shared().finished = 0;
+  if (ptx::thread() == 0) shared().finished = shared().reads_cache = 0;
   ptx::sync_block();
 }
 

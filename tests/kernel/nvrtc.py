@@ -14,7 +14,7 @@ from threading import get_ident
 import pytest
 
 from monokernel.paths import KERNELS
-from tests.support.build_cache import cached, contents
+from tests.support.build_cache import cached
 
 OLDEST, NEWEST = 12, 13
 _COMPILER = Path(__file__).with_name("cupy_compiler.py")
@@ -27,7 +27,7 @@ def compile_program(program, capability, major=NEWEST, ptx=False):
     options = [*program.options, "--ptxas-options=-v"]
     job = {"source": program.source, "arch": "{}{}".format(*capability), "ptx": ptx}
     tools = [path.stat().st_size for path in _tools(major)], _COMPILER.read_bytes()
-    key = (tools, job, [option.replace(str(KERNELS), "") for option in options], contents(KERNELS, "*.cuh"))
+    key = (tools, job, [option.replace(str(KERNELS), "") for option in options])
     return cached(key, lambda: _compile(job | {"options": options}, major).encode()).decode()
 
 

@@ -1,4 +1,4 @@
-"""Prefill's optional kernels against what they replace."""
+"""Prefill's own kernels against what they replace."""
 
 import pytest
 import torch
@@ -7,11 +7,12 @@ from monokernel.backends.cuda.plan import Plan
 from monokernel.backends.cuda.prefill import Prefill
 from monokernel.backends.cuda.ranks import Ranks
 from monokernel.quantise.at_load import quantise
+from monokernel.reference.model import Model, cache_shape
 from monokernel.weights.random import RandomWeights
 from tests.support.families import spec_of
 from tests.support.specs import make_spec, routed_spec
 
-from .rig import EVERY_PART, Edited, random_tokens, sharpen_attention
+from .rig import EVERY_PART, TOLERANCE, Edited, Widened, random_tokens, sharpen_attention
 from .test_families import CASES
 
 # In FP16, whose rounding hides little. The last has delta nets, gated attention and norms in FP32.
@@ -41,7 +42,18 @@ def test_staging_the_experts_inputs_changes_no_bit(make_runtime, format, monkeyp
     """The experts have about 50 picks each: two runs of one pass, or two passes."""
     spec, runtime = routed_spec(3, 2, 192, hidden=128, windows=(0,), mlp_bias=True), make_runtime()
     weights, tokens = quantise(RandomWeights(spec), format), random_tokens(spec, 75)
-    plain = residual(weights, runtime, tokens)
+    plain = residual(weights, runtime, tokens, staged_from=None)
     compile = runtime.compile  # From here on, the other build can't be launched.
     monkeypatch.setattr(runtime, "compile", lambda each: None if "kMoeStaged = false" in each.source else compile(each))
     assert torch.equal(residual(weights, runtime, tokens, staged_from=0, staged_picks=32 if format else 64), plain)
+
+
+def test_the_delta_rule_is_the_references(make_runtime):
+    """Three stretches, of which the last is short. A head has several blocks."""
+    spec, runtime = spec_of("qwen3_5", **CASES["qwen3_5"][0] | {"linear_value_head_dim": 96}), make_runtime()
+    weights, tokens, device = RandomWeights(spec), random_tokens(spec, 29), runtime.device
+    model = Model(Widened(weights, getattr(torch, spec.dtype)), device, torch.float32, len(tokens))
+    cache = torch.zeros(cache_shape(spec, len(tokens)), device=device)
+    expected = model.forward(torch.tensor(tokens, device=device), cache, 0)
+    error = (residual(weights, runtime, tokens) - expected).norm(dim=1) / expected.norm(dim=1)
+    assert error.max() < 2 * TOLERANCE[spec.dtype]  # Prefill rounds its products too.

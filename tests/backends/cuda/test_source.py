@@ -1,8 +1,10 @@
 """kernels/config.example.cuh shows what the generator writes. To write it anew, run this file as a script."""
 
 import re
+import shutil
 from dataclasses import replace
 
+from monokernel.backends.cuda import source
 from monokernel.backends.cuda.plan import Plan, multi_token
 from monokernel.backends.cuda.probe import Gpu
 from monokernel.backends.cuda.source import decode_config, moe_prefill_program, pointwise_program, repack_program
@@ -45,6 +47,21 @@ def test_it_has_every_constant_that_any_program_is_given():
     plan = Plan(SHAPES["gpt-oss-20b"], replace(H100, capability=(8, 6)))
     written = decode_config(plan) + repack_program(plan).source + moe_prefill_program(plan).source
     assert set(re.findall(r"\bk[A-Z]\w+", written)) <= set(re.findall(r"\bk[A-Z]\w+", EXAMPLE.read_text()))
+
+
+def test_a_kernels_digest_changes_with_each_file_that_it_includes(tmp_path, monkeypatch):
+    """Or a cache would serve a stale build."""
+    folder = shutil.copytree(KERNELS, tmp_path / "kernels")
+    monkeypatch.setattr(source, "KERNELS", folder)
+    digest = source._digest.__wrapped__
+    for kernel in folder.glob("*.cuh"):
+        files, seen = [kernel], {digest(kernel.stem)}
+        for file in files:
+            names = re.findall(r'#include ["<](.+\.cuh)', text := file.read_text())
+            files += {folder / name for name in names} - set(files)
+            file.write_text(text + "\n")
+            seen.add(digest(kernel.stem))
+        assert len(seen) == 1 + len(files), kernel.name
 
 
 if __name__ == "__main__":

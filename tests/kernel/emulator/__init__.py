@@ -62,7 +62,7 @@ def build(program):
     if program.name == "repack":
         runner = f"run_in_order({program.blocks}, {program.threads}"
     source = program.source + ENTRY.format(struct=struct, name=program.name, runner=runner)
-    files = contents(KERNELS, "*.cuh"), contents(HERE, "*.h", "*.cuh", "*.cpp")
+    files = contents(HERE, "*.h", "*.cuh", "*.cpp")  # The source has a digest of the kernel's.
     key = (compiler_identity(), COMPILER, OPTIMISED, source, files)
     return cached(key, lambda: compile_library(source))
 

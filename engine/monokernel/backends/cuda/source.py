@@ -109,7 +109,7 @@ def moe_prefill_program(plan: Plan, staged: bool = False) -> Program:
 def delta_prefill_program(plan: Plan) -> Program:
     net = next(kind.mixer for kind in plan.spec.kinds if isinstance(kind.mixer, DeltaNet))
     source = _render("delta_prefill", decode_config(plan), arguments.DeltaPrefill)
-    return Program("delta_prefill", source, net.out_dim // 16, 32, arguments.DELTA_SHARED_BYTES)
+    return Program("delta_prefill", source, net.out_dim // 32, arguments.DELTA_THREADS, arguments.DELTA_SHARED_BYTES)
 
 
 def pointwise_program(plan: Plan) -> Program:
@@ -175,10 +175,16 @@ def _declared(constants: Mapping[str, float]) -> list[str]:
 def _render(name: str, config: str, *structs: type[ctypes.Structure]) -> str:
     check = 'static_assert(sizeof({}) == {}, "arguments.py is out of step");'
     sizes = (check.format(struct.__name__, ctypes.sizeof(struct)) for struct in structs)
-    return "\n".join([f"// {_digest()}", config, f'#include "{name}.cuh"', *sizes, ""])
+    return "\n".join([f"// {_digest(name)}", config, f'#include "{name}.cuh"', *sizes, ""])
 
 
 @cache
-def _digest() -> str:
+def _digest(name: str) -> str:
     """CuPy's cache does not look inside included files, so their digest goes into the source."""
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(KERNELS.rglob("*.cuh")))).hexdigest()
+    others = {path.stem for path in KERNELS.glob("*.cuh")} - {name}  # Each is a kernel, which no other includes.
+    paths = (
+        path
+        for path in sorted(KERNELS.rglob("*.cuh"))
+        if path.relative_to(KERNELS).parts[0].removesuffix(".cuh") not in others
+    )
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()

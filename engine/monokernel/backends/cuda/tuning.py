@@ -11,6 +11,7 @@ from ...reference.drafter import NOISE_SHARE, SHARPNESS
 from .probe import Gpu
 
 _FAST_MEMORY = 4e12  # Bytes a second. From here, as with quantised weights, a step of many tokens waits on exchanges.
+_LONG_RING_BYTES = 128 * 1024  # Of shared memory.
 
 
 @dataclass(frozen=True)
@@ -27,11 +28,11 @@ class Tuning:
     # Prompts. These change their rounding, so none may depend on speculation or batching.
     fed_tokens: int = 4  # The kernel takes this many itself, faster than a prefill would start.
     whole_graph_tokens: int = 256  # Up to this many, one CUDA graph prefills every layer.
-    fused_prefill: bool = False  # Norms, RoPE and activations in kernels of our own. Off until it is timed on a GPU.
+    fused_prefill: bool = True  # Norms, RoPE and activations in kernels of our own.
     # From this many picks for the average expert, its inputs go through shared memory, so many at a time: a multiple of
-    # 32. That changes no bit. It too is off until it is timed.
-    staged_from: int | None = None
-    staged_picks: int = 128
+    # 32. That changes no bit.
+    staged_from: int | None = 80
+    staged_picks: int = 160
 
     # The producer warp.
     slot_bytes: int = 16384
@@ -65,6 +66,8 @@ class Tuning:
     tiles_ahead: int = 3  # Tiles that a warp prefetches into L2.
     kv_prefetch_bytes: int = 128  # That one of those prefetches is taken to bring. With 0, TMA takes a whole tile.
     kv_overlap: bool = False  # A warp asks for its next tile's keys and values before it is done with this one's.
+    kv_streaming: bool = False  # L2 evicts keys and values first, once they have been read.
+    large_cache_mb: int = 12  # While a layer reads so much of the cache, no weights are prefetched.
     bundles: bool | None = None  # Whether a tree's nodes share tasks. None leaves it to the plan.
 
     # Exchanges.
@@ -89,6 +92,7 @@ KERNEL_SETTINGS = (
     *("warps", "prefetch_bytes", "depth", "quantised_depth", "batch_rows", "resident_registers"),
     *("single_window_columns", "multi_batch_rows", "multi_resident_registers", "multi_loads", "window_columns"),
     *("one_pass", "split_tiles", "long_from", "tiles_ahead", "arrival_slack", "max_polls"),
+    *("kv_streaming", "large_cache_mb"),
     *("kv_prefetch_bytes", "kv_overlap", "steady_prefetch", "draft_sharpness", "draft_noise", "link_latency_ns"),
 )
 
@@ -116,7 +120,10 @@ def tuning_for(spec: ModelSpec, gpu: Gpu, drafts: bool, card_ranks: int = 1) -> 
         tuning = replace(tuning, count_arrivals=False, quantised_depth=2)  # These mixers leave no register for either.
     if not spec.experts and spec.layer_format and (own := ENCODINGS[spec.layer_format]).group < GROUP:
         # The scales of narrow groups take registers. Otherwise, 8 bits are set as fp8 is, and fewer as int4 is.
-        tuning = replace(tuning, register_level=2) if own.bits == 8 else replace(tuning, count_arrivals=False)
+        if own.bits == 8:
+            tuning = replace(tuning, register_level=2)
+        elif spec.layer_format != "q4_k":  # It gains 2.7% from the count.
+            tuning = replace(tuning, count_arrivals=False)
         tuning = replace(tuning, multi_holds_addresses=False)
     if spec.experts.format if spec.experts else spec.layer_format:
         tuning = replace(tuning, window_columns=1024)  # Quantised weights leave fewer registers for the next window.
@@ -124,7 +131,22 @@ def tuning_for(spec: ModelSpec, gpu: Gpu, drafts: bool, card_ranks: int = 1) -> 
         tuning = replace(
             tuning, window_columns=1024, multi_resident_registers=32, multi_loads=4, multi_holds_addresses=False
         )
+    if gpu.shared_bytes < _LONG_RING_BYTES:  # A round of three K-tiles would hold most of the ring.
+        tuning = replace(tuning, quantised_depth=2)
+    if tuning.prefetch_slots and gpu.capability == (9, 0):
+        tuning = _for_long_contexts(tuning, spec)
     return _for_drafts(tuning, spec, gpu) if drafts else tuning
+
+
+def _for_long_contexts(tuning: Tuning, spec: ModelSpec) -> Tuning:
+    """L2 can't hold a layer's keys and values, so those that are fetched early or kept late evict others."""
+    tuning = replace(tuning, kv_streaming=not spec.experts)
+    usual = all(isinstance(kind.mixer, Attention) and kind.mixer.head_dim == 128 for kind in spec.kinds)
+    if not usual or ring_positions(spec):
+        return tuning
+    if spec.format or spec.experts or spec.kv_format or spec.hidden > 2048:  # Overlapping would slow them, or spill.
+        return replace(tuning, tiles_ahead=2)
+    return replace(tuning, tiles_ahead=1, kv_overlap=True)
 
 
 def _for_drafts(tuning: Tuning, spec: ModelSpec, gpu: Gpu) -> Tuning:

@@ -108,6 +108,10 @@ void load_relaxed_if(u32 wanted, Words<N>& w, const void* from) {
   if (wanted) w = load_relaxed<N>(from);
 }
 template <int N>
+Words<N> load_streaming(const void* from) {
+  return load_relaxed<N>(from);
+}
+template <int N>
 Words<N> load_early(const void* from) {
   return load_relaxed<N>(from);
 }

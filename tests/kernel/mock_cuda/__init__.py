@@ -34,6 +34,7 @@ def mock_cards(count=1, sms=8, shared_bytes=227 << 10, memory_bytes=8 << 30, pee
         for name, value in _torch_cuda(count, sms, memory_bytes).items():
             patch.setattr(torch.cuda, name, value)
         patch.setattr(torch.version, "cuda", "13.0")
+        patch.setattr(torch._C, "_host_emptyCache", lambda: None, raising=False)
         patch.setattr(torch, "Generator", _Generator)
         patch.setattr(attention, "_flash", _flash)
         patch.setattr(threading.Thread, "_bootstrap_inner", with_placement)

@@ -27,7 +27,7 @@ def _needs_the_host(func, args):
 
 
 class Graph(TorchDispatchMode):
-    def capture_begin(self, pool=None, capture_error_mode=None):
+    def capture_begin(self, pool=None, **options):
         self.card, self.nodes = torch.cuda.current_device(), []
         _thread.graph = self.__enter__()
 

@@ -1,4 +1,4 @@
-"""`monokernel quantise`: error feedback, and the weights that it keeps."""
+"""`monokernel quantise`: error feedback, the matrices that get a fifth bit, and the weights that it keeps."""
 
 import shutil
 
@@ -9,15 +9,23 @@ from safetensors.torch import load_file, save_file
 from monokernel import Engine, ModelError, Request
 from monokernel.cli import main
 from monokernel.learn import int4 as run
-from monokernel.quantise import gptq
+from monokernel.model.precision import quantised_spec
+from monokernel.model.presets import SHAPES
+from monokernel.quantise import q5_0
 from monokernel.quantise.at_load import quantise
+from monokernel.quantise.gptq import Gptq
+from monokernel.quantise.mix import choose_mix
 from monokernel.quantise.on_text import quantise_on_text
+from monokernel.quantise.sensitivity import estimate_divergences
 from monokernel.reference.model import Model, cache_shape
+from monokernel.weights.base import MATRICES
 from monokernel.weights.formats import int4
 from monokernel.weights.hub import Source
 from monokernel.weights.int4_store import StoredInt4, find_int4
+from tests.kernel.rig import Edited
 from tests.support.checkpoints import load_weights, save_checkpoint
 from tests.support.families import save_case
+from tests.support.specs import make_spec
 
 CPU = torch.device("cpu")
 
@@ -38,29 +46,119 @@ def kept(tiny_model, store, capsys):
     return file
 
 
-def test_error_feedback_lowers_the_error_of_outputs_only_where_inputs_are_correlated():
+def quietly(*_):
+    pass
+
+
+def logits(weights, tokens):
+    model = Model(weights, CPU, torch.float32, len(tokens))
+    return model.logits(model.forward(tokens, torch.zeros(cache_shape(model.spec, len(tokens))), 0))
+
+
+@pytest.mark.parametrize(("format", "plainly"), [("int4", int4.quantise), ("q5_0", q5_0.quantise)])
+def test_error_feedback_lowers_the_error_of_outputs_only_where_inputs_are_correlated(format, plainly):
     torch.manual_seed(0)
     matrix, mixing = torch.randn(32, 300).bfloat16(), torch.randn(300, 40)
-    alone = int4.quantise(matrix, torch.ones(300))
-    assert (gptq.quantise(matrix, torch.eye(300)).codes != alone.codes).float().mean() < 0.002  # Ties.
-    found = gptq.quantise(matrix, mixing @ mixing.T + torch.eye(300))
+    alone = plainly(matrix, torch.ones(300))
+    assert (Gptq().quantise(matrix, torch.eye(300), format).codes != alone.codes).float().mean() < 0.002  # Ties.
+    found = Gptq().quantise(matrix, mixing @ mixing.T + torch.eye(300), format)
     errors = [((each.dequantise().float() - matrix.float()) @ mixing).norm() for each in (found, alone)]
     assert errors[0] < errors[1] / 3
 
 
-@pytest.mark.parametrize("case", ["llama", "gemma3", "qwen3_5"])
-def test_a_model_keeps_closer_to_itself_on_text_like_its_sample(tmp_path, tiny_model, case):
-    weights = load_weights(tiny_model if case == "llama" else save_case(tmp_path / "model", case))
-    *sample, unseen = torch.randint(12, (9, 96), generator=torch.Generator().manual_seed(0))
-    quantise_on_text(weights, sample, torch.bfloat16, lambda *_: None).save(tmp_path / "kept")
+def test_a_fifth_bit_halves_the_error_and_keeps_a_row_of_zeros():
+    torch.manual_seed(0)
+    matrix = torch.randn(64, 200).bfloat16().index_fill(0, torch.tensor(3), 0)
+    four, five = (each.quantise(matrix, torch.ones(200)).dequantise(torch.float32) for each in (int4, q5_0))
+    assert (five - matrix).norm() < 0.52 * (four - matrix).norm()
+    assert not five[3].any()
 
-    def logits(each):
-        model = Model(each, CPU, torch.float32, 96)
-        return model.logits(model.forward(unseen, torch.zeros(cache_shape(model.spec, 96)), 0))
 
-    calibrated, plain = StoredInt4(weights, tmp_path / "kept"), quantise(weights, "int4")
-    assert calibrated.spec == plain.spec
-    assert (logits(calibrated) - logits(weights)).norm() < 0.8 * (logits(plain) - logits(weights)).norm()
+def test_the_estimate_for_each_matrix_is_near_the_divergence_that_rounding_it_alone_gives():
+    def amplify(index, layer):
+        layer.down.mul_(4 if index else 0.25)
+
+    def rounding(place, name):
+        def edit(index, layer):
+            amplify(index, layer)
+            if index == place:
+                getattr(layer, name).copy_(int4.round_to_nearest(getattr(layer, name)).dequantise())
+
+        return Edited(spec, edit_layer=edit)
+
+    def predictions(weights):
+        return torch.cat([logits(weights, text) for text in texts]).log_softmax(1)
+
+    torch.manual_seed(0)
+    weights = Edited(spec := make_spec(64, 128), edit_layer=amplify)
+    texts = list(torch.randint(spec.vocab, (16, 48)))
+    estimates, exact = estimate_divergences(weights, texts, quietly), predictions(weights)
+    assert len(estimates) == 8
+    assert max(estimates.values()) > 20 * min(estimates.values())
+    for matrix, estimate in estimates.items():
+        divergence = (exact.exp() * (exact - predictions(rounding(*matrix)))).sum(1).mean().item()
+        assert estimate == pytest.approx(divergence, rel=0.35), matrix
+
+
+def test_the_most_divergence_for_each_weight_wins_the_fifth_bit_within_a_tenth_more_bytes():
+    spec = SHAPES["smollm2-1.7b"]
+    divergences = {(index, name): 1.0 for index in range(24) for name in MATRICES} | {(9, "gate_up"): 3, (5, "out"): 0}
+    mix = choose_mix(spec, divergences)
+    wider = {(index, name) for index, layer in enumerate(mix.layers) for name, _ in layer.formats}
+    assert {index for index, name in wider if name == "gate_up"} == {9}
+    assert all((index, "qkv") in wider for index in range(24))
+    assert 1.097 < mix.weight_bytes_per_token() / quantised_spec(spec, "int4").weight_bytes_per_token() <= 1.1
+
+
+@pytest.mark.parametrize("case", ["llama", "gemma3", "gemma4", "qwen3_5", "latent"])
+def test_a_model_keeps_closer_to_itself_on_text_like_its_sample_and_closer_still_in_a_mix(tmp_path, tiny_model, case):
+    folder = tiny_model
+    if case == "latent":
+        folder = save_case(tmp_path / "model", "deepseek_v3", first_k_dense_replace=3)
+    elif case != "llama":
+        folder = save_case(tmp_path / "model", case)
+    torch.manual_seed(0)
+    weights, (*sample, unseen) = load_weights(folder), torch.randint(12, (9, 96))
+
+    def error(each):
+        return (logits(each, unseen) - logits(weights, unseen)).norm()
+
+    def calibrated(mix, file):
+        quantise_on_text(weights, mix, sample, torch.bfloat16, quietly).save(file)
+        stored = StoredInt4(weights, file)
+        assert stored.spec == mix
+        return error(stored)
+
+    plain = quantise(weights, "int4")
+    mix = choose_mix(weights.spec, estimate_divergences(weights, sample[:2], quietly))
+    assert calibrated(mix, tmp_path / "mix") < 0.9 * (alike := calibrated(plain.spec, tmp_path / "alike"))
+    assert alike < 0.8 * error(plain)
+
+
+def test_the_fifth_bits_are_named_and_the_memory_check_counts_them(tiny_model, kept, monkeypatch):
+    def kernel_memory(model, spec, backend, weights, context, placement):
+        needs.append(placement.card_bytes(quantised_spec(spec, weights), context))
+
+    needs = []
+    monkeypatch.setattr("monokernel.runtime.engine.check_memory", kernel_memory)
+    with Engine.load(tiny_model, weights="int4", context=64) as engine:
+        assert "of the 8 matrices have 5 bits (q5_0), so the kernel reads" in engine.info.note
+        assert engine.info.weights == "int4+q5_0"
+    stored = load_weights(tiny_model)
+    extra = StoredInt4(stored, kept).spec.weight_bytes - quantise(stored, "int4").spec.weight_bytes
+    assert needs[-1] - needs[0] == extra > 0
+
+
+def test_a_file_of_version_1_still_opens(tiny_model, tmp_path):
+    """Its tensors are those of a file with no fifth bits, and a byte's low half is the earlier column's."""
+    weights, file = load_weights(tiny_model), tmp_path / "kept"
+    plain = quantised_spec(weights.spec, "int4")
+    quantise_on_text(weights, plain, [torch.arange(99)], torch.bfloat16, quietly).save(file)
+    file.write_bytes(file.read_bytes().replace(b'"version":"2"', b'"version":"1"'))
+    stored = StoredInt4(weights, file)
+    codes = stored.quantised_layer(0, CPU, torch.bfloat16)[1]["down"].codes
+    assert torch.equal(load_file(file)["0.down.codes"], codes[:, ::2] | codes[:, 1::2] << 4)
+    assert "5 bits" not in stored.note
 
 
 def test_only_int4_of_the_very_same_weights_finds_what_was_kept(tiny_model, tmp_path, kept):
@@ -80,7 +178,7 @@ def test_only_int4_of_the_very_same_weights_finds_what_was_kept(tiny_model, tmp_
     [
         (lambda data: data[:-100], "cut off"),
         (lambda data: data[:-1] + bytes([data[-1] ^ 1]), "checksum is wrong"),
-        (lambda data: data.replace(b'"version":"1"', b'"version":"2"'), "not in version 1"),
+        (lambda data: data.replace(b'"version":"2"', b'"version":"3"'), "not in version 1 or 2"),
     ],
 )
 def test_a_file_that_cannot_be_used_is_named_with_its_remedy(tiny_model, kept, edit, named):

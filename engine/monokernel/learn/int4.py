@@ -1,5 +1,6 @@
 """One run of `quantise`: the model writes a sample, is quantised against it, and is kept for `--weights int4`."""
 
+import gc
 from pathlib import Path
 from random import Random
 
@@ -14,16 +15,20 @@ from ..model.config import Config
 from ..model.families import read_spec
 from ..options import Progress
 from ..quantise.at_load import quantise
+from ..quantise.mix import choose_mix
 from ..quantise.on_text import quantise_on_text
+from ..quantise.sensitivity import estimate_divergences
 from ..weights.hub import locate
-from ..weights.int4_store import file_for
+from ..weights.int4_store import describe_mix, file_for
+from .graph import Graphed
 from .plan import free_bytes
 from .scripts import Scriptwriter
 from .subject import Subject, open_subject
 from .target import BatchedModel
 from .writer import CONVERSATION, TOKEN, Writer
 
-TOKENS = {"cuda": 49_152, "cpu": 15_360}  # Of the sample.
+TOKENS = {"cuda": 98_304, "cpu": 15_360}  # Of the sample.
+_RANKING_TEXTS = {"cuda": 32, "cpu": 10}  # Of its conversations, those by which the matrices are ranked.
 _LENGTH = 384  # Of a conversation, at most.
 
 
@@ -41,12 +46,17 @@ def calibrate_int4(model: str, revision: str | None, progress: Progress) -> str:
     narrow = torch.float16 if subject.stored.spec.dtype == "float16" else torch.bfloat16
     try:
         texts = _write_sample(subject, device, progress)
-        quantise_on_text(subject.stored, texts, narrow, progress).save(file)
+        gc.collect()  # The writer is in a cycle. It holds the model, and a graph that can't be freed during a capture.
+        ranking = [text for text in texts if len(text) > 1][: _RANKING_TEXTS[device.type]]
+        mix = choose_mix(subject.stored.spec, estimate_divergences(subject.stored, ranking, progress))
+        capture = Graphed if device.type == "cuda" else None
+        quantise_on_text(subject.stored, mix, texts, narrow, progress, capture).save(file)
     except Exception as error:
         raise explain(error)  # noqa: B904 - explain() sets the cause
     return (
         f"Quantised {model} against {sum(map(len, texts)):,} tokens of its own text, with PyTorch on "
-        f"{device_name(device)}. Saved in {file}; --weights int4 finds it by itself."
+        f"{device_name(device)}: {describe_mix(mix, subject.stored.spec)}. "
+        f"Saved in {file}; --weights int4 finds it by itself."
     )
 
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from ..model.mixers import LatentAttention
 from ..model.spec import Attention, LayerSpec, Mlp, ModelSpec
 from ..reference.activation import activate
-from ..reference.cache import cache_shape, layer_caches
+from ..reference.cache import State, cache_shape, layer_caches
 from ..reference.experts import mix_experts
 from ..reference.model import add_attention, add_mlp, embed, mix_positions, project, rms_norm
 from ..reference.rope import RopeTables
@@ -103,6 +103,8 @@ def run_layer(
     spec = model.layers[index]
     alone = model.with_layers([spec])
     (cache,) = layer_caches(alone, layer.out.new_zeros(cache_shape(alone, len(residual))))
+    # Autograd can't follow a write to one of several views.
+    cache = cache.detach() if isinstance(cache, Tensor) else State(*(part.detach() for part in cache))
     inputs = {"qkv": rms_norm(residual, layer.attention_norm, spec.rms_eps)}
     projected = project(spec, layer, residual)
     if isinstance(spec.mixer, LatentAttention) and spec.mixer.q_rank:

@@ -1,38 +1,71 @@
-"""Rounds a matrix to 4 bits with error feedback, as in GPTQ: the columns still to come make up for each one's error."""
+"""Rounds a matrix with error feedback, as in GPTQ: the columns still to come make up for each one's error.
 
+This is its LDLQ form, which gives the same codes from one Cholesky factorisation, and inverts nothing.
+"""
+
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from ..model.formats import ENCODINGS, Format
 from ..weights.formats import int4
-from ..weights.formats.matrix import GROUP, Quantised
+from ..weights.formats.matrix import Quantised
+from . import q5_0
+
+Step = Callable[..., Tensor]
+Capture = Callable[[Step], Step]  # Makes a CUDA graph of a step, which then gets tensors of the same shapes each time.
 
 _BLOCK = 128  # Columns whose errors reach the rest in one product.
+_GRIDS = {"int4": int4.quantise, "q5_0": q5_0.quantise}
 
 
-def quantise(matrix: Tensor, moments: Tensor) -> Quantised:
-    """`moments` is the mean of x xᵀ over its inputs x, damped so that it can be inverted.
+class Gptq:
+    def __init__(self, capture: Capture | None = None) -> None:
+        """Each column takes five tiny operations, so without `capture` a GPU mostly waits for their launches."""
+        self._capture = capture
+        self._steps: dict[int, Step] = {}  # By a matrix's rows.
 
-    The strongest inputs' columns go first. Scales are fixed beforehand, so the groups stay in order.
-    """
-    grid = int4.quantise(matrix, moments.diagonal())
-    assert grid.zeros is not None
-    order = moments.diagonal().argsort(descending=True)
-    # Row i tells what an error in column i is best answered by in the later ones.
-    answers = torch.linalg.cholesky(torch.cholesky_inverse(torch.linalg.cholesky(moments[order][:, order])), upper=True)
-    answers /= answers.diagonal()[:, None].clone()
+    def quantise(self, matrix: Tensor, hessian: Tensor, format: Format) -> Quantised:
+        """`hessian` is the mean of x xᵀ over its inputs x, damped so that it is positive definite.
 
-    columns = matrix.T[order].float()
-    scales, zeros = (part.T.float().contiguous() for part in (grid.scales, grid.zeros))
-    lowest, highest = -zeros, int4.TOP - zeros
-    groups, codes = (order // GROUP).tolist(), torch.empty_like(columns)
-    for start in range(0, len(columns), _BLOCK):
-        end = min(start + _BLOCK, len(columns))
-        for index in range(start, end):
-            column, group = columns[index], groups[index]
-            torch.div(column, scales[group], out=codes[index]).round_().clamp_(lowest[group], highest[group])
-            error = column.addcmul_(codes[index], scales[group], value=-1)
-            columns[index + 1 : end].addr_(answers[index, index + 1 : end], error, alpha=-1)
-        columns[end:].addmm_(answers[start:end, end:].T, columns[start:end], alpha=-1)
-    return replace(grid, codes=(codes + zeros[groups]).to(torch.uint8)[order.argsort()].T.contiguous())
+        The strongest inputs' columns go first. Scales are fixed beforehand, so the groups stay in order.
+        """
+        (rows, count), encoding = matrix.shape, ENCODINGS[format]
+        weakest_first, padding = hessian.diagonal().argsort(), -count % _BLOCK
+        factor = torch.linalg.cholesky(hessian[weakest_first[:, None], weakest_first])
+        # An error counts only as far as the later columns can't make up for it.
+        grid = _GRIDS[format](matrix, factor.diagonal().square()[weakest_first.argsort()])
+        # Row i tells how much of column i's error each later column takes on.
+        feedback = F.pad(factor.div_(factor.diagonal().clone()).flip(0, 1), (0, padding, 0, padding))
+        del factor
+
+        order = F.pad(weakest_first.flip(0), (0, padding))  # The padding comes last, so it changes nothing.
+        scales = grid.scales.T.float().contiguous()
+        zeros = torch.full_like(scales, q5_0.ZERO) if grid.zeros is None else grid.zeros.T.float().contiguous()
+        columns = matrix.T.contiguous()[order]
+        targets, codes = columns.to(torch.float32, copy=True), torch.empty_like(columns, dtype=torch.uint8)
+        if rows not in self._steps:
+            self._steps[rows] = self._capture(_round_block) if self._capture else _round_block
+        for start in range(0, count, _BLOCK):
+            block, later = slice(start, start + _BLOCK), slice(start + _BLOCK, None)
+            groups, exact = order[block] // encoding.group, columns[block].float()
+            scale, lowest = scales[groups], -zeros[groups]
+            highest = lowest + (2**encoding.bits - 1)
+            levels = self._steps[rows](targets[block], exact, scale, lowest, highest, feedback[block, block])
+            codes[block] = levels - lowest
+            targets[later].addmm_(feedback[block, later].T, exact - levels * scale)
+        return replace(grid, codes=codes[order[:count].argsort()].T.contiguous())
+
+
+def _round_block(
+    targets: Tensor, exact: Tensor, scales: Tensor, lowest: Tensor, highest: Tensor, feedback: Tensor
+) -> Tensor:
+    """The multiples of `scales` that stand for the weights `exact`. All but `feedback` are [column, row]."""
+    levels, shares = targets.clone(), feedback[:, :, None]
+    for index, (level, scale) in enumerate(zip(levels, scales, strict=True)):
+        level.div_(scale).round_().clamp_(lowest[index], highest[index])
+        levels[index + 1 :].addcmul_(shares[index, index + 1 :], torch.addcmul(exact[index], level, scale, value=-1))
+    return levels

@@ -96,8 +96,8 @@ def _in_chunks(heads: _Heads, matrices: Tensor) -> Tensor:
     carried = (at_end @ recalled).neg_()
     carried.diagonal(dim1=-2, dim2=-1).add_(since_start[:, :, -1])
     states = torch.cat([matrices[None], at_end @ fresh])
-    for carry, before, after in zip(carried, states, states[1:], strict=False):
-        after.baddbmm_(carry, before)
+    for chunk, carry in enumerate(carried):
+        states[chunk + 1].baddbmm_(carry, states[chunk])
     matrices.copy_(states[-1])
 
     writes = fresh - recalled @ states[:-1]

@@ -157,8 +157,8 @@ class Engine:
         text, defaults = _read_text(source, chat_template)
         stored = open_checkpoint(source)
         source.mark_whole()
-        check_memory(str(model), with_kv(stored.spec, kv), backend, weights, context, placement)
         calibrated = find_int4(source, stored) if weights == "int4" else None
+        check_memory(str(model), with_kv((calibrated or stored).spec, kv), backend, weights, context, placement)
         tensors = calibrated or quantise(stored, weights)
         learned = drafters.load(source, stored, select.drafts_with_mtp(backend, tensors.spec))
         tensors = _with_cache_in(tensors, kv)

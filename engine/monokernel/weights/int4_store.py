@@ -1,8 +1,9 @@
 """Keeps the 4-bit weights that `monokernel quantise` makes, and finds them again by their model's stored weights."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
+from functools import reduce
 from pathlib import Path
 
 import torch
@@ -13,14 +14,18 @@ from torch import Tensor
 
 from ..errors import ModelError
 from ..files import replacing
+from ..model.formats import Format
 from ..model.precision import quantised_spec
+from ..model.spec import ModelSpec
 from .base import Layer, PartlyQuantised, Weights, dtype_of, matrices_at
 from .drafter_store import model_identity
 from .formats.matrix import Quantised
 from .hub import Source
 from .safetensors_io import checksum, list_file, list_tensors
 
-VERSION = "1"
+VERSION = "2"
+_READ = ("1", VERSION)  # In the first, every layer's matrix is in int4.
+WIDER: Format = "q5_0"  # Of the matrices that get more bits.
 
 
 def store() -> Path:
@@ -51,8 +56,25 @@ def find_int4(source: Source, stored: Weights) -> "StoredInt4 | None":
         raise ModelError(f"{str(error).partition(';')[0]}; delete it, or run `monokernel quantise` again") from None
 
 
+def mixed_spec(stored: ModelSpec, wider: Collection[tuple[int, str]]) -> ModelSpec:
+    """In int4, but for these matrices of these layers."""
+    spec = replace(quantised_spec(stored, "int4"), stored_as=f"int4+{WIDER}" if wider else None)
+    return spec.with_layers(
+        replace(layer, formats=tuple((name, (WIDER,)) for name in matrices_at(spec, index) if (index, name) in wider))
+        for index, layer in enumerate(spec.layers)
+    )
+
+
+def describe_mix(spec: ModelSpec, stored: ModelSpec) -> str:
+    """How a `mixed_spec` differs from int4 at load."""
+    count = sum(len(layer.formats) for layer in spec.layers)
+    total = sum(len(matrices_at(spec, index)) for index in range(len(spec.layers)))
+    more = spec.weight_bytes_per_token() / quantised_spec(stored, "int4").weight_bytes_per_token() - 1
+    return f"{count} of the {total} matrices have 5 bits ({WIDER}), so the kernel reads {more:.1%} more bytes a token"
+
+
 class Int4Draft:
-    """Collects a model's quantised parts on the host. Codes of 4 bits are held two to a byte."""
+    """Collects a model's quantised parts on the host. Codes' low four bits are two to a byte, and fifth bits eight."""
 
     def __init__(self) -> None:
         self._tensors: dict[str, Tensor] = {}
@@ -60,8 +82,8 @@ class Int4Draft:
     def add_layer(self, index: int, layer: Layer, matrices: Mapping[str, Quantised]) -> None:
         self._add(str(index), layer.vectors())
         for name, matrix in matrices.items():
-            codes = F.pad(matrix.codes, (0, matrix.codes.shape[1] % 2))
-            self._add(f"{index}.{name}", vars(replace(matrix, codes=codes[:, ::2] | codes[:, 1::2] << 4)))
+            fifths = _pack(matrix.codes >> 4, 1) if matrix.format == WIDER else None
+            self._add(f"{index}.{name}", vars(matrix) | {"codes": _pack(matrix.codes & 15, 4), "fifth_bits": fifths})
 
     def add_head(self, head: Quantised) -> None:
         self._add("head", vars(head))
@@ -79,23 +101,32 @@ class Int4Draft:
 class StoredInt4(PartlyQuantised):
     def __init__(self, rest: Weights, file: Path) -> None:
         super().__init__(rest)
-        self.spec, self._tensors = quantised_spec(rest.spec, "int4"), list_file(file)
-        self.note = f"The int4 weights are those that `monokernel quantise` calibrated, in {_shown(file)}."
+        self._tensors = list_file(file)
         with safe_open(file, framework="np") as opened:
             metadata = opened.metadata() or {}
-        if metadata.get("version") != VERSION:
-            raise ModelError(f"{file} is not in version {VERSION} of its format, which this release reads")
+        if metadata.get("version") not in _READ:
+            raise ModelError(f"{file} is not in version {' or '.join(_READ)} of its format, which this release reads")
         if metadata.get("crc32") != str(checksum(self._tensors)):
             raise ModelError(f"{file} is damaged: its checksum is wrong")
+        matrices = ((index, name) for index in range(len(rest.spec.layers)) for name in matrices_at(rest.spec, index))
+        wider = {(index, name) for index, name in matrices if f"{index}.{name}.fifth_bits" in self._tensors}
+        self.spec = mixed_spec(rest.spec, wider)
+        self.note = f"The int4 weights are those that `monokernel quantise` calibrated, in {_shown(file)}"
+        self.note += f"; {describe_mix(self.spec, rest.spec)}." if wider else "."
 
     def quantised_layer(
         self, index: int, device: torch.device, dtype: torch.dtype
     ) -> tuple[Layer, dict[str, Quantised]]:
         shapes, matrices = self.spec.layers[index].matrices(self.spec.hidden), {}
         for name in matrices_at(self.spec, index):
-            parts = self._parts(f"{index}.{name}", device)
-            codes = torch.stack([parts["codes"] & 15, parts["codes"] >> 4], -1).flatten(1)[:, : shapes[name][1]]
-            matrices[name] = Quantised("int4", codes.contiguous(), parts["scales"].to(dtype), parts["zeros"])
+            parts, columns = self._parts(f"{index}.{name}", device), shapes[name][1]
+            codes = _unpack(parts["codes"], 4, columns)
+            if "fifth_bits" in parts:
+                matrices[name] = Quantised(
+                    WIDER, codes | _unpack(parts["fifth_bits"], 1, columns) << 4, parts["scales"]
+                )
+            else:
+                matrices[name] = Quantised("int4", codes, parts["scales"].to(dtype), parts["zeros"])
         own = self._parts(str(index), device)
         vectors = {name: part.to(dtype_of(self.spec, name, dtype)) for name, part in own.items()}
         return Layer.without_matrices(vectors), matrices
@@ -107,3 +138,15 @@ class StoredInt4(PartlyQuantised):
     def _parts(self, prefix: str, device: torch.device) -> dict[str, Tensor]:
         names = ((key.rpartition("."), stored) for key, stored in self._tensors.items())
         return {name: stored.read().to(device, copy=True) for (owner, _, name), stored in names if owner == prefix}
+
+
+def _pack(fields: Tensor, bits: int) -> Tensor:
+    """Neighbouring columns share a byte, from its lowest bits up."""
+    each = 8 // bits
+    runs = torch.unflatten(F.pad(fields, (0, -fields.shape[1] % each)), 1, (-1, each))
+    return reduce(torch.bitwise_or, (runs[..., place] << place * bits for place in range(each)))
+
+
+def _unpack(packed: Tensor, bits: int, columns: int) -> Tensor:
+    fields = [packed >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)]
+    return torch.stack(fields, -1).flatten(1)[:, :columns].contiguous()

@@ -1,0 +1,48 @@
+"""What `monokernel quantise` makes, in the kernel."""
+
+import pytest
+import torch
+
+from monokernel import Engine, Request
+from monokernel.cli import main
+from monokernel.learn import int4 as run
+from monokernel.learn.graph import Graphed
+from monokernel.quantise.gptq import Gptq
+from monokernel.quantise.on_text import quantise_on_text
+from monokernel.weights.int4_store import StoredInt4, mixed_spec
+from tests.support.checkpoints import load_weights, save_checkpoint
+
+from .rig import PLAIN, TOLERANCE, Rig, random_tokens
+
+SIZES = {"hidden_size": 128, "intermediate_size": 224, "head_dim": 32}
+
+
+@pytest.mark.parametrize(("dtype", "ranks"), [("bfloat16", 1), ("float16", 2)])
+def test_a_stored_mix_matches_the_reference(make_runtime, tmp_path, dtype, ranks):
+    weights = load_weights(save_checkpoint(tmp_path / "model", dtype=getattr(torch, dtype), **SIZES))
+    mix = mixed_spec(weights.spec, {(0, "qkv"), (1, "qkv"), (0, "out"), (1, "gate_up"), (1, "down")})
+    quantise_on_text(weights, mix, [torch.arange(200)], getattr(torch, dtype), lambda *_: None).save(tmp_path / "kept")
+    rig = Rig(StoredInt4(weights, tmp_path / "kept"), make_runtime(sms=4), ranks=ranks)
+    assert rig.worst_error(random_tokens(mix, 9), prefilled=6) < TOLERANCE[dtype]
+
+
+@pytest.mark.gpu
+def test_error_feedback_gives_the_same_codes_from_a_graph():
+    torch.manual_seed(0)
+    graphed, mixing = Gptq(Graphed), torch.randn(300, 40, device="cuda")
+    hessian = mixing @ mixing.T + torch.eye(300, device="cuda")
+    for rows, format in ((32, "int4"), (48, "int4"), (32, "q5_0")):
+        matrix = torch.randn(rows, 300, device="cuda").bfloat16()
+        assert torch.equal(*(each.quantise(matrix, hessian, format).codes for each in (graphed, Gptq())))
+
+
+@pytest.mark.gpu
+def test_a_model_is_quantised_on_the_gpu_and_then_served_by_the_kernel(tmp_path, monkeypatch):
+    monkeypatch.setenv("MONOKERNEL_INT4", str(tmp_path / "store"))
+    monkeypatch.setattr(run, "TOKENS", {"cuda": 512})
+    monkeypatch.setattr(run, "_LENGTH", 64)
+    folder = save_checkpoint(tmp_path / "model", **SIZES)
+    assert main(["quantise", "--model", str(folder)]) == 0
+    with Engine.load(folder, weights="int4", backend="monokernel", context=64, **PLAIN) as engine:
+        assert "have 5 bits" in engine.info.note
+        assert len(engine.generate(Request("Hi", max_tokens=3, ignore_eos=True)).token_ids) == 3

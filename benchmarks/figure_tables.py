@@ -150,8 +150,12 @@ def baselines(figures: Figures) -> str:
     return _table(["Baseline", "Model", "Card", "Its tokens/s", "monokernel's, as a multiple"], rows, 3)
 
 
-def contexts(figures: Figures) -> str:
-    found = [figures[CARD][replace(QWEN, context=context)] for context in CONTEXTS]
+def contexts_h200(figures: Figures) -> str:
+    return contexts(figures, "H200")
+
+
+def contexts(figures: Figures, card: str = CARD) -> str:
+    found = [figures[card][replace(QWEN, context=context)] for context in CONTEXTS]
     rows = {"Tokens/s": _rate, "Share of bandwidth, with the KV cache": _share, "First token": _first_token}
     return _table(
         ["Prompt tokens", *(f"{n:,}" for n in CONTEXTS)], ([name, *map(f, found)] for name, f in rows.items())

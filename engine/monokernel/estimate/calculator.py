@@ -9,7 +9,6 @@ from ..backends.ngram.proposer import MAX_STEP_TOKENS
 from ..errors import RequestError
 from ..gpus import Card
 from ..model.memory import gigabytes, remedy
-from ..model.spec import ModelSpec
 from ..options import ESTIMATE_CONTEXT, MOST_GPUS, WEIGHT_FORMATS
 from .costs import EXCHANGE_SECONDS, fit, fixed_seconds, token_seconds
 from .measurements import Row, Speculation, read_speculations
@@ -133,8 +132,6 @@ class Calculator:
     def _not_run(self, subject: Subject, card: Card, refusal: str | None) -> Iterator[tuple[str, str]]:
         if subject.obstacle:
             yield "model", subject.obstacle
-        elif isinstance(subject.model, ModelSpec) and subject.model.lanes:
-            yield "model", "A model with lanes has never run on a GPU."
         if card.kernel == "unsupported":
             yield "gpu", f"The kernel does not run on the {card.name}: it needs an NVIDIA card, Ampere or later."
         elif refusal:

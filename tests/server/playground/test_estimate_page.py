@@ -61,7 +61,7 @@ def test_the_tab_by_keyboard_in_each_theme_and_width(scripted):
     expect(title).to_contain_text(f"qwen2.5-coder-1.5b in bfloat16 on one {card}")
     drawn = points("models", "true")
     assert drawn["Measured"] == {r.shape for r in read_rows() if (r.gpu, r.weights, r.context) == (card, None, 384)}
-    assert drawn["Not run"] == {"deepseek-v4-flash", "deepseek-v4-pro", "laneformer-2b"}
+    assert drawn["Not run"] == {"deepseek-v4-flash", "deepseek-v4-pro"}
     assert "qwen3-1.7b" in drawn["Projection"]
     assert {"MI300X", "RTX 4090"} <= points("cards", "true")["Not run"]
 

@@ -1,11 +1,10 @@
 """Rounds a matrix to ggml's Q5_0: 5-bit integers from -16 to 15, with an FP16 scale of either sign for each 32."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..model.formats import ENCODINGS
-from ..weights.formats.matrix import Quantised, slabs, stack
+from ..weights.formats.matrix import Quantised, grouped, slabs, stack
 
 ZERO = 16  # The code that stands for 0.
 _GROUP = ENCODINGS["q5_0"].group
@@ -14,12 +13,12 @@ _PEAKS = (15.5, 16.0, 16.5, 17.0, 17.5, 18.0)  # Steps below 0 at which a group'
 
 def quantise(matrix: Tensor, importance: Tensor) -> Quantised:
     """Clips each group as far as lowers its squared error, which counts `importance[column]` times."""
-    weights = _grouped(importance)
+    weights = grouped(importance.float(), _GROUP)
     return stack([_search(matrix[rows], weights) for rows in slabs(matrix)])
 
 
 def _search(matrix: Tensor, importance: Tensor) -> Quantised:
-    values = _grouped(matrix)
+    values = grouped(matrix.float(), _GROUP)
     low, high = values.amin(-1, keepdim=True), values.amax(-1, keepdim=True)
     largest, signs = torch.maximum(high, -low), torch.where(high > -low, -1.0, 1.0)
     least = torch.finfo(torch.float16).tiny
@@ -32,7 +31,3 @@ def _search(matrix: Tensor, importance: Tensor) -> Quantised:
 
 def _round(values: Tensor, scales: Tensor) -> Tensor:
     return (values / scales).round_().clamp_(-ZERO, ZERO - 1)
-
-
-def _grouped(values: Tensor) -> Tensor:
-    return torch.unflatten(F.pad(values.float(), (0, -values.shape[-1] % _GROUP)), -1, (-1, _GROUP))

@@ -7,7 +7,6 @@ from functools import reduce
 from pathlib import Path
 
 import torch
-import torch.nn.functional as F
 from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
@@ -19,7 +18,7 @@ from ..model.precision import quantised_spec
 from ..model.spec import ModelSpec
 from .base import Layer, PartlyQuantised, Weights, dtype_of, matrices_at
 from .drafter_store import model_identity
-from .formats.matrix import Quantised
+from .formats.matrix import Quantised, grouped
 from .hub import Source
 from .safetensors_io import checksum, list_file, list_tensors
 
@@ -143,7 +142,7 @@ class StoredInt4(PartlyQuantised):
 def _pack(fields: Tensor, bits: int) -> Tensor:
     """Neighbouring columns share a byte, from its lowest bits up."""
     each = 8 // bits
-    runs = torch.unflatten(F.pad(fields, (0, -fields.shape[1] % each)), 1, (-1, each))
+    runs = grouped(fields, each)
     return reduce(torch.bitwise_or, (runs[..., place] << place * bits for place in range(each)))
 
 

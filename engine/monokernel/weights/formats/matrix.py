@@ -157,10 +157,10 @@ def group_count(columns: int) -> int:
     return -(-columns // GROUP)
 
 
-def grouped(values: Tensor) -> Tensor:
-    """[..., columns] as [..., groups, GROUP], filled up with zeros."""
-    missing = -values.shape[-1] % GROUP
-    return torch.unflatten(F.pad(values, (0, missing)) if missing else values, -1, (-1, GROUP))
+def grouped(values: Tensor, size: int = GROUP) -> Tensor:
+    """[..., columns] as [..., groups, size], filled up with zeros."""
+    missing = -values.shape[-1] % size
+    return torch.unflatten(F.pad(values, (0, missing)) if missing else values, -1, (-1, size))
 
 
 def slabs(matrix: Tensor) -> Iterator[slice]:

@@ -21,9 +21,9 @@ class PackedExperts:
     def __init__(self, model: PackedModel, most_tokens: int, runtime: Runtime) -> None:
         plan, device = model.plan, runtime.device
         self._model, self._kernel = model, runtime.compile(moe_prefill_program(plan))
-        self._staged_from = plan.tuning.staged_from
-        self._staged = None if self._staged_from is None else runtime.compile(moe_prefill_program(plan, staged=True))
         self._kind = kind = plan.routed_ffn
+        self._staged_from = plan.tuning.staged_from
+        self._staged = runtime.compile(moe_prefill_program(plan, staged=True)) if self._stages(most_tokens) else None
         self._hidden = plan.hidden
         self._ids = torch.arange(kind.experts + 1, dtype=torch.int16, device=device)  # The last stands for none.
         self._padding = torch.zeros(most_tokens, 1, dtype=torch.bool, device=device)
@@ -62,7 +62,9 @@ class PackedExperts:
         outputs = inputs.new_empty(len(inputs), self._kind.active, self._kind.mlp[matrix].rows)
         biases = unpacked.parts[f"{matrix}_bias"]
         tensors = (model.streams, model.layer_index, *groups, inputs, biases, outputs)
-        many = len(inputs) * self._kind.active >= (self._staged_from or 0) * self._kind.experts
-        kernel = self._staged if self._staged and many else self._kernel
+        kernel = self._staged if self._staged and self._stages(len(inputs)) else self._kernel
         kernel(MoePrefill(*(tensor.data_ptr() for tensor in tensors), down=matrix == "down"))
         return outputs
+
+    def _stages(self, tokens: int) -> bool:
+        return self._staged_from is not None and tokens * self._kind.active >= self._staged_from * self._kind.experts

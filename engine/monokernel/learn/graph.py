@@ -33,4 +33,6 @@ class Graphed(Generic[Outputs]):
         torch.cuda.synchronize()
         with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
             self._captured = graph, inputs, self._step(*inputs)  # Capturing runs nothing.
+        # A method would keep its owner in a cycle, for the collector to free during another capture, which that breaks.
+        del self._step
         return outputs

@@ -1,6 +1,5 @@
 """One run of `quantise`: the model writes a sample, is quantised against it, and is kept for `--weights int4`."""
 
-import gc
 from pathlib import Path
 from random import Random
 
@@ -46,7 +45,6 @@ def calibrate_int4(model: str, revision: str | None, progress: Progress) -> str:
     narrow = torch.float16 if subject.stored.spec.dtype == "float16" else torch.bfloat16
     try:
         texts = _write_sample(subject, device, progress)
-        gc.collect()  # The writer is in a cycle. It holds the model, and a graph that can't be freed during a capture.
         ranking = [text for text in texts if len(text) > 1][: _RANKING_TEXTS[device.type]]
         mix = choose_mix(subject.stored.spec, estimate_divergences(subject.stored, ranking, progress))
         capture = Graphed if device.type == "cuda" else None

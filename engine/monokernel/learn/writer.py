@@ -57,7 +57,7 @@ class Writer:
         self._steps = torch.tensor([step for script in scripts for step in script.steps] + [ANSWER], device=device)
         self._starts = torch.tensor([0, *accumulate(len(script.steps) for script in scripts[:-1])], device=device)
         self._script_topics = torch.tensor([script.topic for script in scripts], device=device)
-        self.step = Graphed(self._step) if device.type == "cuda" and model.spec.experts is None else self._step
+        self._graph = Graphed(self._step) if device.type == "cuda" and model.spec.experts is None else None
 
         pick = torch.arange(len(later), len(scripts), device=device)
         self._positions = torch.zeros(slots, dtype=torch.long, device=device)
@@ -65,9 +65,12 @@ class Writer:
         self._topics, self._conversations = self._script_topics[pick], torch.zeros_like(pick)
         self._sampled = torch.rand(slots, device=device) < _SAMPLED_SHARE
 
+    def step(self) -> tuple[Tensor, Tensor]:
+        """Taps [slot, tap, hidden] and records [slot, column], valid until the next step."""
+        return (self._graph or self._step)()
+
     @torch.no_grad()
     def _step(self) -> tuple[Tensor, Tensor]:
-        """Taps [slot, tap, hidden] and records [slot, column], valid until the next step."""
         model, positions = self._model, self._positions
         taps = model.forward(self._tokens, self._cache, positions, self._shared, self._taps)
         command = self._steps[self._cursors]

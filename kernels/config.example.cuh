@@ -41,7 +41,6 @@
 [[maybe_unused]] constexpr int kMaxPolls = 16777216;
 [[maybe_unused]] constexpr bool kKvStreaming = true;
 [[maybe_unused]] constexpr int kLargeCacheMb = 12;
-[[maybe_unused]] constexpr int kKvPrefetchBytes = 128;
 [[maybe_unused]] constexpr bool kKvOverlap = false;
 [[maybe_unused]] constexpr bool kSteadyPrefetch = true;
 [[maybe_unused]] constexpr float kDraftSharpness = 1.6666666666666667f;
@@ -51,7 +50,7 @@
 [[maybe_unused]] constexpr int kSlots = 10;
 [[maybe_unused]] constexpr int kSlotBytes = 16384;
 [[maybe_unused]] constexpr int kSharedBytes = 223616;
-[[maybe_unused]] constexpr int kMailboxBytes = 2640896;
+[[maybe_unused]] constexpr int kMailboxBytes = 2642048;
 [[maybe_unused]] constexpr bool kTraced = false;
 [[maybe_unused]] constexpr int kTraceMarks = 123;
 [[maybe_unused]] constexpr int kStepTokens = 8;

@@ -76,17 +76,9 @@ struct Cached {
 
   template <int Tokens>
   DEVICE void prefetch(int tile) const {
-    if constexpr (kKvPrefetchBytes == 0 && kTma) {
-      const u32 start = offset<Tokens>(tile, 0), last = offset<Tokens>(tile, kTilePositions - 1);
-      const u32 bytes = (greater(start, last) - start + A::kHeadDim) * sizeof(KvCode<A>);  // One row, if a ring wraps.
-      UNROLL for (int part = 0; part < A::kCacheParts; part++) {
-        if (lane() == 0) ptx::tma_prefetch((part ? values : keys) + start, bytes, ptx::evict_first());
-      }
-    } else {
-      constexpr int kChannels = (kKvPrefetchBytes ? kKvPrefetchBytes : 128) / sizeof(KvCode<A>);
-      UNROLL for (int channel = 0; channel < A::kHeadDim; channel += kChannels) {
-        ptx::prefetch_line((lane() < 16 ? keys : values) + offset<Tokens>(tile, lane() % 16) + channel);
-      }
+    constexpr int kChannels = 128 / sizeof(KvCode<A>);  // In a line of L2.
+    UNROLL for (int channel = 0; channel < A::kHeadDim; channel += kChannels) {
+      ptx::prefetch_line((lane() < 16 ? keys : values) + offset<Tokens>(tile, lane() % 16) + channel);
     }
   }
 };

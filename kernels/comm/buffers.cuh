@@ -66,6 +66,9 @@ struct Mailboxes {
   alignas(128) u32 searches[2][kWarps][kBlocks][2];
   alignas(128) u32 tree[kTreeWords];
   alignas(128) u32 arrivals;
+  // What the sampler's exchanges between ranks brought: see comm/link.cuh.
+  alignas(128) u32 relayed_argmaxes[2][kMaxRanks][2];
+  alignas(128) u32 relayed_searches[2][kWarps][kMaxRanks][2];
 };
 
 template <class A>

@@ -39,15 +39,21 @@ DEVICE void receive_pushed(State& state, PendingPush (&pending)[Count]) {
 }
 
 // The second level of an all_gather, whose result every block of a rank has. Lane r gets rank r's word and number, and
-// the other lanes zeros. The next all_gather shows the first block that its rank has read this one, as rule 2 asks.
-DEVICE Words<2> gather_ranks(State& state, u32 (*mailbox)[2], u32 round, u32 word, u32 number) {
+// the other lanes zeros. The first block alone polls the inbox, and passes on what it gets: reads of one address in
+// host memory queue behind each other. The next all_gather shows it that the others have read `relay`, as rule 2 asks.
+DEVICE Words<2> gather_ranks(State& state, u32 (*inbox)[2], u32 (*relay)[2], u32 round, u32 word, u32 number) {
   const u32 tag = ~round >> 1 & 1;
   const Link& link = state.launch.link;
-  if (ptx::block() == 0 && lane() < 2) {
-    push(link, &mailbox[link.rank][lane()], lane() ? number << 2 | (word & 1) << 1 : word, tag);
+  if (ptx::block() == 0) {
+    if (lane() < 2) push(link, &inbox[link.rank][lane()], lane() ? number << 2 | (word & 1) << 1 : word, tag);
+    const bool carries = lane() < 2 * kRanks;
+    PendingPush pushed[1];
+    pushed[0].expect(inbox[0] + lane() % (2 * kMaxRanks), tag, carries);
+    receive_pushed(state, pushed);
+    if (carries) publish(relay[0] + lane(), pushed[0].word(0), tag);
   }
-  PendingPush pending[2];
-  UNROLL for (int i = 0; i < 2; i++) pending[i].expect(&mailbox[lane() % kMaxRanks][i], tag, lane() < kRanks);
-  receive_pushed(state, pending);
-  return {pending[0].word(0) | (pending[1].word(0) >> 1 & 1), pending[1].word(0) >> 2};
+  PendingLoad<2> own[1];
+  own[0].expect(relay[lane() % kMaxRanks], tag, lane() < kRanks);
+  receive(state, own);
+  return {own[0].word(0) | (own[0].word(1) >> 1 & 1), own[0].word(1) >> 2};
 }

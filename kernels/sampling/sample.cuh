@@ -45,7 +45,8 @@ DEVICE Candidate grid_argmax(State& state, Candidate best) {
     if constexpr (kRanks > 1) {
       const u32 round = state.rank_argmaxes++;
       const Words<2> theirs =
-          gather_ranks(state, state.launch.link.inbox->argmaxes[round % 2], round, best.key, best.number());
+          gather_ranks(state, state.launch.link.inbox->argmaxes[round % 2],
+                       state.launch.mailboxes->relayed_argmaxes[round % 2], round, best.key, best.number());
       best.consider(theirs.at[0], theirs.at[1]);
       best.settle_in_warp();
     }

@@ -83,7 +83,8 @@ struct ThresholdSearch {
   DEVICE u32 (*mailbox())[2] { return state.launch.mailboxes->searches[state.rounds.searches % 2][warp()]; }
   DEVICE Words<2> of_ranks(u32 word, u32 number) {
     const u32 round = state.rounds.searches;
-    return gather_ranks(state, state.launch.link.inbox->searches[round % 2][warp()], round, word, number);
+    return gather_ranks(state, state.launch.link.inbox->searches[round % 2][warp()],
+                        state.launch.mailboxes->relayed_searches[round % 2][warp()], round, word, number);
   }
 
   // Ends a round: shares each warp's finding with the block.

@@ -119,7 +119,7 @@ def test_trees_and_a_neighbour_of_another_capacity_change_no_bit(rig, monkeypatc
 
 def test_the_other_way_to_fetch_tiles_changes_no_bit(rig):
     plan = rig.backend.plan
-    changes = {"kv_overlap": not plan.tuning.kv_overlap, "kv_prefetch_bytes": 0 if rig.spec.kv_format else 32}
+    changes = {"kv_overlap": not plan.tuning.kv_overlap}
     changes |= {"kv_streaming": True, "tiles_ahead": 1, "prefetch_slots": 2, "large_cache_mb": 0}
     decoders = rig.backend.kernels.single, Decoder(rig.backend.ranks, replace(plan, changes=plan.changes | changes))
     job = rig.job(random_tokens(rig.spec, 400), 1)  # Warps have several tiles, and the last ends the cache.

@@ -13,6 +13,7 @@ from ...model.mixers import LatentAttention
 from ...model.sharding import shard
 from ...model.spec import GROUP, NEVER_QUANTISED, Format, ModelSpec
 from ..ngram.proposer import MAX_STEP_TOKENS
+from .arguments import MAX_RANKS
 from .layers import FfnKind, LayerKind
 from .mixers import AnyMixer
 from .probe import Gpu
@@ -236,7 +237,7 @@ class Plan:
         drafter = (self.draft_kind.mixer, self.draft_kind.ffn) if self.drafter else ()
         node = sum(part.mailbox_bytes for part in (*self.mixers, *self.ffns, *drafter))
         node += 4 * self.hidden * (7 if drafter else 3) + 16 * round_up(self.blocks, 32) * bool(self.output_sets)
-        return self.step_tokens * node + 16 * self.blocks * (1 + self.tuning.warps) + 1024
+        return self.step_tokens * node + 16 * (self.blocks + MAX_RANKS) * (1 + self.tuning.warps) + 1024
 
     @property
     def link_stages(self) -> int:

@@ -64,7 +64,6 @@ class Tuning:
     split_tiles: int = 8  # Tiles of 16 positions in a short split, until there are that many splits.
     long_from: int = 2048  # Beyond this many positions, attention takes every block.
     tiles_ahead: int = 3  # Tiles that a warp prefetches into L2.
-    kv_prefetch_bytes: int = 128  # That one of those prefetches is taken to bring. With 0, TMA takes a whole tile.
     kv_overlap: bool = False  # A warp asks for its next tile's keys and values before it is done with this one's.
     kv_streaming: bool = False  # L2 evicts keys and values first, once they have been read.
     large_cache_mb: int = 12  # While a layer reads so much of the cache, no weights are prefetched.
@@ -92,8 +91,8 @@ KERNEL_SETTINGS = (
     *("warps", "prefetch_bytes", "depth", "quantised_depth", "batch_rows", "resident_registers"),
     *("single_window_columns", "multi_batch_rows", "multi_resident_registers", "multi_loads", "window_columns"),
     *("one_pass", "split_tiles", "long_from", "tiles_ahead", "arrival_slack", "max_polls"),
-    *("kv_streaming", "large_cache_mb"),
-    *("kv_prefetch_bytes", "kv_overlap", "steady_prefetch", "draft_sharpness", "draft_noise", "link_latency_ns"),
+    *("kv_streaming", "large_cache_mb", "kv_overlap", "steady_prefetch"),
+    *("draft_sharpness", "draft_noise", "link_latency_ns"),
 )
 
 

@@ -5,6 +5,7 @@
 You supply the file, unzipped: each line has `prompt`, `entry_point`, `test` and `canonical_solution`. The model's code
 runs only in Solve's sandbox, which lacks parts of Python, so these counts can be below published ones. Tasks whose own
 solution does not pass there are left out and named, and answers that need what it lacks are counted as "unsupported".
+With --samples it runs no code, and writes every task's answer for OpenAI's human-eval package to judge.
 """
 
 import argparse
@@ -18,6 +19,7 @@ from pathlib import Path
 from monokernel import Engine, MonokernelError, Request
 from monokernel.bench.memory import release_memory
 from monokernel.bench.prompts import read_json_lines
+from monokernel.files import check_writable, write_whole
 from monokernel.options import WEIGHT_FORMATS
 from monokernel.solve.code_block import ENDINGS, find_code
 from monokernel.solve.sandbox import Sandbox
@@ -60,6 +62,16 @@ async def judge(problems: Sequence[Problem], codes: Sequence[str]) -> list[str]:
     return [verdict.failure.outcome if verdict.failure else "passed" for verdict in verdicts]
 
 
+def judgeable(problems: Sequence[Problem]) -> list[Problem]:
+    own = asyncio.run(judge(problems, [problem.solution for problem in problems]))
+    return [problem for problem, outcome in zip(problems, own, strict=True) if outcome == "passed"]
+
+
+def write_samples(file: Path, problems: Sequence[Problem], codes: Sequence[str]) -> None:
+    rows = ({"task_id": p.name, "completion": f"\n{code}"} for p, code in zip(problems, codes, strict=True))
+    write_whole(file, "".join(f"{json.dumps(row)}\n" for row in rows))
+
+
 def write_code(engine: Engine, problem: Problem, tokens: int) -> str:
     request = Request(problem.task.text, max_tokens=tokens, temperature=0, repetition_penalty=1, stop=ENDINGS)
     return find_code(engine.generate(request).content, whole=True)[0]
@@ -73,11 +85,13 @@ def main() -> None:
     add("--drafter", help="it changes the time, and never the count")
     add("--weights", nargs="+", choices=formats, default=formats)
     add("--tokens", type=int, default=512, help="the most in an answer (default: %(default)s)")
+    add("--samples", type=Path, metavar="FOLDER", help="gets FORMAT.jsonl for each format, in place of the counts")
     args = parser.parse_args()
 
     given = read_problems(args.tasks)
-    own = asyncio.run(judge(given, [problem.solution for problem in given]))
-    problems = [problem for problem, outcome in zip(given, own, strict=True) if outcome == "passed"]
+    if args.samples:
+        check_writable(args.samples / f"{args.weights[0]}.jsonl")
+    problems = given if args.samples else judgeable(given)
     left_out = [problem.name for problem in given if problem not in problems]
     if not problems:
         raise MonokernelError(f"{args.tasks} has no task whose own solution passes in the sandbox")
@@ -88,8 +102,12 @@ def main() -> None:
         setup = {name: getattr(engine.info, name) for name in ("model", "weights", "backend", "device", "drafter")}
         del engine
         release_memory()
-        outcomes = Counter(asyncio.run(judge(problems, codes)))
-        print(json.dumps({**setup, "tasks": len(problems), "passed": 0, **outcomes, "left_out": left_out}), flush=True)
+        if args.samples:
+            write_samples(file := args.samples / f"{format}.jsonl", problems, codes)
+            found: dict[str, object] = {"samples": str(file)}
+        else:
+            found = {"passed": 0, **Counter(asyncio.run(judge(problems, codes))), "left_out": left_out}
+        print(json.dumps({**setup, "tasks": len(problems), **found}), flush=True)
 
 
 if __name__ == "__main__":

@@ -80,7 +80,8 @@ def _target(plan: Plan, streams: Streams, exponent: int) -> list[str]:
     for index, mixer in enumerate(plan.mixers):
         own = place([layer.mixer == mixer for layer in layers]) | {"split_shift": _SPLIT_TAG_BITS * index}
         own |= {"drafts": False, "sliding": any(plan.spec.windows), "window": 0}
-        own |= {"count_arrivals": plan.tuning.count_arrivals}
+        counts = plan.tuning.count_arrivals and (plan.step_tokens == 1 or plan.tuning.multi_count_arrivals)
+        own |= {"count_arrivals": counts}
         cached_shape = shapes[[layer.mixer for layer in layers].index(mixer)]
         lines += _mixer(f"Mixer{index}", mixer, in_layers(mixer), own, stacks.get(cached_shape))
         caching |= {cached_shape: f"Mixer{index}"} if cached_shape else {}

@@ -72,6 +72,7 @@ class Tuning:
     # Exchanges.
     count_arrivals: bool = False  # Watch a count of finished blocks before polling their data,
     arrival_slack: int = 0  # until all but this many are in.
+    multi_count_arrivals: bool = True  # Where the single-token kernel does, the multi-token one does too.
     mailbox_places: int = 1  # Addresses that are timed for the mailboxes at load.
     max_polls: int = 1 << 24  # Before a wait times out: some seconds.
 
@@ -113,6 +114,7 @@ def tuning_for(spec: ModelSpec, gpu: Gpu, drafts: bool, card_ranks: int = 1) -> 
         tuning = replace(tuning, whole_graph_tokens=0, fed_tokens=16, in_flight_kb=64)
         if tuning.prefetch_slots:  # A large model.
             tuning = replace(tuning, prefetch_slots=16, count_arrivals=True, multi_holds_addresses=True)
+            tuning = replace(tuning, multi_count_arrivals=spec.experts.format != "mxfp4")
     if spec.parameters_per_layer > 5e8 and not (spec.format or spec.experts) and gpu.capability == (9, 0):
         tuning = replace(tuning, in_flight_kb=96)  # Exchanges are too rare for their wait behind these to matter.
     if not all(isinstance(kind.mixer, Attention) and kind.mixer.head_dim <= 128 for kind in spec.kinds):
@@ -134,6 +136,8 @@ def tuning_for(spec: ModelSpec, gpu: Gpu, drafts: bool, card_ranks: int = 1) -> 
         tuning = replace(tuning, quantised_depth=2)
     if tuning.prefetch_slots and gpu.capability == (9, 0):
         tuning = _for_long_contexts(tuning, spec)
+        if _keeps_pace(spec, gpu) and not drafts:
+            tuning = replace(tuning, steady_prefetch=True)
     return _for_drafts(tuning, spec, gpu) if drafts else tuning
 
 
@@ -146,6 +150,13 @@ def _for_long_contexts(tuning: Tuning, spec: ModelSpec) -> Tuning:
     if spec.format or spec.experts or spec.kv_format or spec.hidden > 2048:  # Overlapping would slow them, or spill.
         return replace(tuning, tiles_ahead=2)
     return replace(tuning, tiles_ahead=1, kv_overlap=True)
+
+
+def _keeps_pace(spec: ModelSpec, gpu: Gpu) -> bool:
+    """Memory idles through a narrow model's exchanges, unless fewer bits or faster memory leave it time to spare."""
+    usual = all(isinstance(kind.mixer, Attention) and kind.mixer.head_dim == 128 for kind in spec.kinds)
+    narrow = usual and spec.hidden <= 2048 and not (spec.experts or spec.lanes)
+    return narrow and spec.layer_format in (None, "fp8") and (peak_bandwidth(gpu.name) or 0) < _FAST_MEMORY
 
 
 def _for_drafts(tuning: Tuning, spec: ModelSpec, gpu: Gpu) -> Tuning:

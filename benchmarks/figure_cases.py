@@ -13,6 +13,7 @@ HYBRID, DEVSTRAL, LATENT = Case("qwen3.5-9b"), Case("devstral-small-2"), Case("g
 HYBRID_FP8, GEMMA_FP8, HYBRID_MOE_FP8 = (
     Case(shape, weights="fp8") for shape in ("qwen3.5-27b", "gemma-4-31b", "qwen3.5-35b-a3b")
 )
+LANES, LONG_FP8_CACHE = Case("laneformer-2b"), replace(QWEN, context=32_000, kv="fp8")
 SAMPLINGS = ("--top-k 20 --top-p 0.8 --repetition-penalty 1.1", "--top-p 0.8")
 CONTEXTS, BATCHES = (2048, 4096, 8192, 16_384, 32_000), (2, 4, 8)
 # Routing that keeps to a few experts would be served from L2, and its speed would not count.
@@ -111,13 +112,13 @@ GROUPS: dict[str, list[list[Trial]]] = {
     ],
     "long": [
         [Trial(replace(QWEN, context=32_000), 2, {"bandwidth_share": 0.85})],
-        [Trial(replace(QWEN, context=32_000, kv="fp8"), 2, rate(760))],
+        [Trial(LONG_FP8_CACHE, 2, rate(760))],
         [Trial(replace(CODER, context=2048), 2, {}, {"first_token_ms": 70})],
     ],
     "ranks": [
         [Trial(LARGE, 2)],
         [Trial(replace(LARGE, ranks=4), 2, {"speedup": 0.85})],
-        [Trial(Case("laneformer-2b"), 3, {"bandwidth_share": 0.85})],
+        [Trial(LANES, 3, {"bandwidth_share": 0.85})],
     ],
     "baselines": [
         *([Trial(case, runs)] for case, runs in ((SMOL, 5), (QWEN, 5), (OSS, 2), (CODER, 2))),
@@ -126,4 +127,4 @@ GROUPS: dict[str, list[list[Trial]]] = {
         *(baseline(case, "transformers") for case in (SMOL, QWEN, OSS, CODER)),
     ],
 }
-USUAL_GROUPS = ("dense", "experts", "families", "calculator")
+USUAL_GROUPS = ("dense", "experts", "families", "calculator", "long", "ranks")

@@ -13,9 +13,11 @@ from figure_cases import (
     HYBRID,
     HYBRID_FP8,
     HYBRID_MOE_FP8,
+    LANES,
     LARGE,
     LATENT,
     LLAMA,
+    LONG_FP8_CACHE,
     OSS,
     OSS_LARGE,
     QWEN,
@@ -134,6 +136,11 @@ def details(figures: Figures) -> str:
             f"{cases[replace(QWEN, sampling=options)]['speedup']:.1%} of greedy with `{options}`"
             for options in SAMPLINGS
         ),
+        f"{QWEN.shape} with `--context 32000 --kv fp8`": [f"{_rate(cases[LONG_FP8_CACHE])} tokens/s"],
+        f"{LARGE.shape} with `--ranks 4`": [f"{cases[replace(LARGE, ranks=4)]['speedup']:.0%} of one rank's speed"],
+        f"{LANES.shape}, as eight ranks on the card": [
+            f"{_rate(cases[LANES])} tokens/s, or {_share(cases[LANES])} of the bandwidth"
+        ],
     }
     return _table(["Also measured", "Figure"], ([name, "; ".join(parts)] for name, parts in cells.items()), 2)
 

@@ -1,7 +1,7 @@
 """Measures the GPU figures that the docs and the calculator use, and sets each beside its target for an H100.
 
     python benchmarks/figures.py measured.json                 # the docs' tables
-    python benchmarks/figures.py measured.json long ranks      # long contexts, --kv fp8, --ranks and lanes
+    python benchmarks/figures.py measured.json long ranks      # only these groups
     python benchmarks/figures.py measured.json baselines       # torch.compile and transformers, which are slow
     python benchmarks/figures.py measured.json --match batch   # the cases whose options match
     python benchmarks/figure_docs.py measured.json             # anywhere: adopt them

@@ -52,8 +52,8 @@ DEVICE Words<2> gather_ranks(State& state, u32 (*inbox)[2], u32 (*relay)[2], u32
     receive_pushed(state, pushed);
     if (carries) publish(relay[0] + lane(), pushed[0].word(0), tag);
   }
-  PendingLoad<2> own[1];
-  own[0].expect(relay[lane() % kMaxRanks], tag, lane() < kRanks);
+  PendingLoad<1> own[2];
+  UNROLL for (int i = 0; i < 2; i++) own[i].expect(&relay[lane() % kMaxRanks][i], tag, lane() < kRanks);
   receive(state, own);
-  return {own[0].word(0) | (own[0].word(1) >> 1 & 1), own[0].word(1) >> 2};
+  return {own[0].word(0) | (own[1].word(0) >> 1 & 1), own[1].word(0) >> 2};
 }

@@ -144,8 +144,7 @@ def tuning_for(spec: ModelSpec, gpu: Gpu, drafts: bool, card_ranks: int = 1) -> 
 def _for_long_contexts(tuning: Tuning, spec: ModelSpec) -> Tuning:
     """L2 can't hold a layer's keys and values, so those that are fetched early or kept late evict others."""
     tuning = replace(tuning, kv_streaming=not spec.experts)
-    usual = all(isinstance(kind.mixer, Attention) and kind.mixer.head_dim == 128 for kind in spec.kinds)
-    if not usual or ring_positions(spec):
+    if not _usual_heads(spec) or ring_positions(spec):
         return tuning
     if spec.format or spec.experts or spec.kv_format or spec.hidden > 2048:  # Overlapping would slow them, or spill.
         return replace(tuning, tiles_ahead=2)
@@ -154,8 +153,7 @@ def _for_long_contexts(tuning: Tuning, spec: ModelSpec) -> Tuning:
 
 def _keeps_pace(spec: ModelSpec, gpu: Gpu) -> bool:
     """Memory idles through a narrow model's exchanges, unless fewer bits or faster memory leave it time to spare."""
-    usual = all(isinstance(kind.mixer, Attention) and kind.mixer.head_dim == 128 for kind in spec.kinds)
-    narrow = usual and spec.hidden <= 2048 and not (spec.experts or spec.lanes)
+    narrow = _usual_heads(spec) and spec.hidden <= 2048 and not (spec.experts or spec.lanes)
     return narrow and spec.layer_format in (None, "fp8") and (peak_bandwidth(gpu.name) or 0) < _FAST_MEMORY
 
 
@@ -165,6 +163,10 @@ def _for_drafts(tuning: Tuning, spec: ModelSpec, gpu: Gpu) -> Tuning:
     if spec.format or spec.experts or (peak_bandwidth(gpu.name) or 0) >= _FAST_MEMORY:
         return tuning
     return replace(tuning, steady_prefetch=True, pace_cycles=1050)
+
+
+def _usual_heads(spec: ModelSpec) -> bool:
+    return all(isinstance(kind.mixer, Attention) and kind.mixer.head_dim == 128 for kind in spec.kinds)
 
 
 def _small_heads(spec: ModelSpec) -> bool:

@@ -154,15 +154,19 @@ def _for_long_contexts(tuning: Tuning, spec: ModelSpec) -> Tuning:
 def _keeps_pace(spec: ModelSpec, gpu: Gpu) -> bool:
     """Memory idles through a narrow model's exchanges, unless fewer bits or faster memory leave it time to spare."""
     narrow = _usual_heads(spec) and spec.hidden <= 2048 and not (spec.experts or spec.lanes)
-    return narrow and spec.layer_format in (None, "fp8") and (peak_bandwidth(gpu.name) or 0) < _FAST_MEMORY
+    return narrow and spec.layer_format in (None, "fp8") and not _fast_memory(gpu)
 
 
 def _for_drafts(tuning: Tuning, spec: ModelSpec, gpu: Gpu) -> Tuning:
     """With a learned drafter, most steps have many tokens."""
     tuning = replace(tuning, one_pass=True, bundles=_small_heads(spec))
-    if spec.format or spec.experts or (peak_bandwidth(gpu.name) or 0) >= _FAST_MEMORY:
+    if spec.format or spec.experts or _fast_memory(gpu):
         return tuning
     return replace(tuning, steady_prefetch=True, pace_cycles=1050)
+
+
+def _fast_memory(gpu: Gpu) -> bool:
+    return (peak_bandwidth(gpu.name) or 0) >= _FAST_MEMORY
 
 
 def _usual_heads(spec: ModelSpec) -> bool:

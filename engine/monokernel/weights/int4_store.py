@@ -18,7 +18,7 @@ from ..model.precision import quantised_spec
 from ..model.spec import ModelSpec
 from .base import Layer, PartlyQuantised, Weights, dtype_of, matrices_at
 from .drafter_store import model_identity
-from .formats.matrix import Quantised, grouped
+from .formats.matrix import Quantised, bit_fields, grouped
 from .hub import Source
 from .safetensors_io import checksum, list_file, list_tensors
 
@@ -147,5 +147,4 @@ def _pack(fields: Tensor, bits: int) -> Tensor:
 
 
 def _unpack(packed: Tensor, bits: int, columns: int) -> Tensor:
-    fields = [packed >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)]
-    return torch.stack(fields, -1).flatten(1)[:, :columns].contiguous()
+    return bit_fields(packed, bits, 1)[:, :columns].contiguous()

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from .matrix import Format, Quantised
+from .matrix import Format, Quantised, bit_fields
 from .mxfp4 import from_exponents
 
 
@@ -22,9 +22,9 @@ def _q8_0(format: Format, blocks: Tensor) -> Quantised:
 
 def _block_of_32(bits: int, halves: int, format: Format, blocks: Tensor) -> Quantised:
     """A scale, perhaps an offset, perhaps the codes' fifth bits, and then their low four."""
-    codes = _fields(blocks[:, -16:], 4, 16)
+    codes = bit_fields(blocks[:, -16:], 4, 16)
     if bits == 5:
-        codes |= _fields(blocks[:, -20:-16], 1, 1) << 4
+        codes |= bit_fields(blocks[:, -20:-16], 1, 1) << 4
     return Quantised(format, codes, _halves(blocks[:, : 2 * halves]))
 
 
@@ -33,23 +33,23 @@ def _q4_or_q5_k(bits: int, format: Format, blocks: Tensor) -> Quantised:
 
     The first four groups' fill the low bits of eight bytes. The others' are in those bytes' top bits and four more.
     """
-    codes = _fields(blocks[:, -128:], 4, 32)
+    codes = bit_fields(blocks[:, -128:], 4, 32)
     if bits == 5:
-        codes |= _fields(blocks[:, 16:48], 1, 32) << 4
+        codes |= bit_fields(blocks[:, 16:48], 1, 32) << 4
     first, scales = blocks[:, 4:12], _halves(blocks[:, :4])
-    last = _fields(blocks[:, 12:16], 4, 4) | first >> 2 & 48
+    last = bit_fields(blocks[:, 12:16], 4, 4) | first >> 2 & 48
     multiples = torch.cat([torch.unflatten(part, 1, (2, 4)) for part in (first & 63, last)], -1)
     scales[:, 1].neg_()
     return Quantised(format, codes, scales, multiples=multiples.mT.flatten(1))
 
 
 def _q6_k(format: Format, blocks: Tensor) -> Quantised:
-    codes = _fields(blocks[:, :128], 4, 64) | _fields(blocks[:, 128:192], 2, 32) << 4
+    codes = bit_fields(blocks[:, :128], 4, 64) | bit_fields(blocks[:, 128:192], 2, 32) << 4
     return Quantised(format, codes, _halves(blocks[:, 208:]), multiples=blocks[:, 192:208].view(torch.int8).clone())
 
 
 def _mxfp4(format: Format, blocks: Tensor) -> Quantised:
-    return from_exponents(_fields(blocks[:, 1:], 4, 16), blocks[:, :1])
+    return from_exponents(bit_fields(blocks[:, 1:], 4, 16), blocks[:, :1])
 
 
 _READERS: dict[Format, Callable[[Format, Tensor], Quantised]] = {
@@ -68,10 +68,3 @@ TYPES = {format.upper(): format for format in _READERS}  # By ggml's names.
 
 def _halves(pairs: Tensor) -> Tensor:
     return pairs.view(torch.float16).clone()
-
-
-def _fields(packed: Tensor, bits: int, run: int) -> Tensor:
-    """Each `run` bytes give their lowest `bits` first, then their next, and so on."""
-    runs = torch.unflatten(packed, 1, (-1, run))
-    fields = [runs >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)]
-    return torch.stack(fields, 2).flatten(1)

@@ -163,6 +163,13 @@ def grouped(values: Tensor, size: int = GROUP) -> Tensor:
     return torch.unflatten(F.pad(values, (0, missing)) if missing else values, -1, (-1, size))
 
 
+def bit_fields(packed: Tensor, bits: int, run: int) -> Tensor:
+    """Each `run` bytes give their lowest `bits` first, then their next, and so on."""
+    runs = torch.unflatten(packed, 1, (-1, run))
+    fields = [runs >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)]
+    return torch.stack(fields, 2).flatten(1)
+
+
 def slabs(matrix: Tensor) -> Iterator[slice]:
     """Runs of rows, each small enough that its FP32 temporaries don't matter."""
     step = max(1, _SLAB_VALUES[matrix.device.type] // matrix.shape[1])

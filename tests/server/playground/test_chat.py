@@ -29,9 +29,8 @@ def test_a_suggested_prompt_is_answered_by_the_real_model(real_engine, serve, vi
     facts = [info.model, info.device, info.backend, info.weights, "learned drafter" if info.drafter else "on"]
     expect(tab.page.locator("#facts dd")).to_contain_text(facts)
     tab.page.locator("#suggestions button").first.click()
-    expect(tab.answers.locator("p")).to_have_count(2, timeout=120_000)  # Prose, code, prose again.
-    tab.page.keyboard.press("Escape")  # Unlike Stop, it does not mind an answer that has just ended.
-    tab.wait_answered(1)
+    tab.wait_answered(1, timeout=120_000)
+    expect(tab.answers.locator("p").nth(1)).to_be_visible()  # Prose, code, prose again.
 
     scope = {}
     exec(tab.copied(tab.button("Copy code").first), scope)

@@ -1,4 +1,4 @@
 from tests.cli.conftest import cli
-from tests.server.playground.conftest import browser, serve, visit
+from tests.server.playground.conftest import browser, serve, shared_listener, visit
 
-__all__ = ["browser", "cli", "serve", "visit"]
+__all__ = ["browser", "cli", "serve", "shared_listener", "visit"]

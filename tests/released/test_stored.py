@@ -46,8 +46,7 @@ def test_the_browsers_saved_state(serve, visit, browser):
     stored = read("browser.json")
     settings = json.loads(stored["localStorage"]["monokernel.settings"])["changed"]
     conversation, draft = (json.loads(stored["sessionStorage"][f"monokernel.{k}"]) for k in ("conversation", "draft"))
-    browser.contexts[-1].add_init_script(RESTORE % json.dumps(stored))
-    with make_engine("Hello") as engine:
+    with browser.add_init_script(RESTORE % json.dumps(stored)), make_engine("Hello") as engine:
         tab = visit(serve(engine))
         assert "dark" in tab.page.locator("body").get_attribute("class").split()
         code, language = tab.code.input_value(), tab.page.locator("#code-panel input").input_value()

@@ -2,6 +2,7 @@
 
 import json
 import socket
+import ssl
 import threading
 import time
 from contextlib import closing, contextmanager
@@ -16,19 +17,21 @@ from monokernel.server.run import Server
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 MESSAGES, RESPONSES = "/v1/messages", "/v1/responses"
 HI = {"messages": [{"role": "user", "content": "Hi"}]}
+_TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # Unused. A default one loads every certificate, for each client.
 
 
 @contextmanager
-def running(state, **settings):
+def running(state, listener=None, **settings):
     """Yields a client. The socket is on loopback whatever host the settings name."""
-    with in_thread(Server(ServerSettings(**{"drain_seconds": 0, **settings}), state)) as client:
+    with in_thread(Server(ServerSettings(**{"drain_seconds": 0, **settings}), state), listener) as client:
         yield client
 
 
 @contextmanager
-def in_thread(server):
-    with listen("127.0.0.1", 0) as listener, connect(url(listener)) as client:
-        thread = threading.Thread(target=server.run, args=([listener],))
+def in_thread(server, listener=None):
+    """A listener that is given stays open, for the next server."""
+    with listener.dup() if listener else listen("127.0.0.1", 0) as own, connect(url(own)) as client:
+        thread = threading.Thread(target=server.run, args=([own],))
         thread.start()
         try:
             yield client
@@ -38,7 +41,7 @@ def in_thread(server):
 
 
 def connect(address):
-    return httpx.Client(base_url=address, timeout=60, trust_env=False)
+    return httpx.Client(base_url=address, timeout=60, trust_env=False, verify=_TLS)
 
 
 def predicting(content):

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import time
 from threading import Event
 
 import pytest
@@ -54,6 +55,23 @@ def test_an_answer_is_tokenised_before_the_next_turn_brings_it_back(routes_only)
     with routes_only(EngineState(engine)) as client:
         chat(client, messages=[{"role": "user", "content": "Hi"}])
         wait_until(lambda: any("A long answer" in piece for piece in tuple(engine._text.tokenizer._remembered)))
+
+
+def test_stopping_just_after_an_answer_logs_no_error(routes_only, monkeypatch, caplog):
+    reading = Event()
+
+    def read_slowly(*_):
+        """Keeps the stopping server's loop alive until the second answer's turn has come."""
+        reading.set()
+        time.sleep(1.5)
+
+    monkeypatch.setattr("monokernel.server.playground.chat._read_ahead", read_slowly)
+    monkeypatch.setattr("monokernel.server.playground.chat._SETTLE_SECONDS", 0.7)
+    with routes_only(EngineState(scripted_engine("Hello"))) as client:
+        chat(client, **HI)
+        assert reading.wait(30)
+        chat(client, **HI)
+    assert [record.getMessage() for record in caplog.records if record.name == "asyncio"] == []
 
 
 def test_every_suggestion_streams(routes_only):

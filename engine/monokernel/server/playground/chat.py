@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 _QUEUE_POLL_SECONDS = 0.15
 _SETTLE_SECONDS = 0.25  # For the page to format an answer's end.
+_TASKS: set[asyncio.Task[None]] = set()  # The loop holds them only weakly.
 
 
 class Message(Form):
@@ -108,9 +109,15 @@ async def _events(
     async for delta in deltas:
         yield _tokens(engine, delta, speculated, transcript)
     if delta.result:
-        loop = asyncio.get_running_loop()
-        content = delta.result.content
-        loop.call_later(_SETTLE_SECONDS, loop.run_in_executor, None, _read_ahead, engine, request, content)
+        task = asyncio.create_task(_read_ahead_later(engine, request, delta.result.content))
+        _TASKS.add(task)
+        task.add_done_callback(_TASKS.discard)
+
+
+async def _read_ahead_later(engine: Engine, request: Request, answer: str) -> None:
+    """A task, since a stopping loop cancels those before it shuts its threads down, but still runs its timers."""
+    await asyncio.sleep(_SETTLE_SECONDS)
+    await asyncio.to_thread(_read_ahead, engine, request, answer)
 
 
 def _read_ahead(engine: Engine, request: Request, answer: str) -> None:

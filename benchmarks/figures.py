@@ -208,7 +208,7 @@ def main() -> int:
     parser.add_argument("--match", type=re.compile, default="", metavar="REGEX", help="of a case's `bench` options")
     parser.add_argument("--model", default=CPU_MODEL, help="SmolLM2's name or folder")
     parser.add_argument("--backend", help="run every case on this one, as a trial without a GPU")
-    options = parser.parse_args()
+    options = parser.parse_intermixed_args()
     if unknown := set(options.groups) - set(GROUPS):
         parser.error(f"there is no group {min(unknown)}; use {', '.join(GROUPS)}")
     if not (loads := chosen_loads(options.groups, options.match, options.backend)):

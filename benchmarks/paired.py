@@ -71,7 +71,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--model", default=CPU_MODEL, help="SmolLM2's name or folder")
     parser.add_argument("--backend", default="monokernel", help="another, as a trial without a GPU")
-    options = parser.parse_args()
+    options = parser.parse_intermixed_args()
     if not (options.other / "engine" / "monokernel").is_dir():
         parser.error(f"{options.other} is no checkout of monokernel")
     if unknown := set(options.groups) - set(GROUPS):

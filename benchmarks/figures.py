@@ -20,6 +20,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+import torch
 from figure_cases import GROUPS, USUAL_GROUPS, Trial
 
 from monokernel import DeviceLostError, Engine, MonokernelError
@@ -95,6 +96,8 @@ def compile_together(loads: list[list[Trial]]) -> None:
 
 
 def load(case: Case, options: Json, model: str) -> Engine:
+    if torch.cuda.is_initialized():  # Earlier loads' streams each keep one. No graph that uses them is left.
+        torch._C._cuda_clearCublasWorkspaces()
     release_memory()
     if case.real:
         engine = Engine.load(model, weights=case.weights, drafter="none", **options)

@@ -35,11 +35,16 @@ def kernel_bytes(spec: ModelSpec, context: int) -> int:
 
 
 def context_bytes(spec: ModelSpec, context: int) -> int:
-    """What grows with the longest text, beside its cache: RoPE's tables, and prefill's 16-bit copy of FP8 keys."""
+    """What grows with the longest text, beside its cache: RoPE's tables, and `widened_bytes`."""
     pairs = sum(len(rope.frequencies) + len(rope.long_frequencies) + bool(rope.query_growth) for rope in spec.ropes)
+    return 8 * pairs * context + widened_bytes(spec, context)
+
+
+def widened_bytes(spec: ModelSpec, context: int) -> int:
+    """Prefill's 16-bit copy of a layer's FP8 keys and values."""
     mixers = [layer.mixer for layer in spec.layers] if spec.kv_format else []
     widened = (min(own.cached_values * context, max(WIDENED_VALUES, _head_values(own) * context)) for own in mixers)
-    return 8 * pairs * context + 2 * max(widened, default=0)
+    return 2 * max(widened, default=0)
 
 
 def _head_values(mixer: Mixer) -> int:

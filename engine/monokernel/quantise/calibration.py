@@ -41,6 +41,7 @@ class Calibration:
         self._expert_inputs: dict[int, tuple[Tensor, Tensor | None]] = {}  # With the layer's gate_up_bias.
         self._ropes = RopeTables(weights.spec, _TOKENS, device).rows(slice(None), _TOKENS)
         self._residual = embed(weights.spec, weights.embedding(device, dtype), _sample(weights.spec).to(device))
+        torch.cuda.empty_cache()  # Or cuBLAS's lasting workspace would land in the embedding's block, and hold it.
 
     def balanced(self, index: int) -> tuple[Layer, Power]:
         """A layer that computes the same as the model's, and the power of its own inputs."""

@@ -5,7 +5,7 @@ from math import prod
 
 from ...errors import BackendError
 from ...model.budget import default_context
-from ...model.memory import cache_bytes, context_bytes, gigabytes
+from ...model.memory import cache_bytes, gigabytes, widened_bytes
 from ...model.placement import Placement
 from ...model.spec import ModelSpec
 from ...reference.drafter import cache_shape as draft_cache_shape
@@ -47,9 +47,8 @@ def confirm_context(plan: Plan, context: int, free_bytes: int) -> int:
     """A default context, shortened if loading has taken more than was counted. All but the pool is allocated."""
 
     def need(tokens: int) -> int:
-        widened = context_bytes(plan.spec, tokens) if plan.spec.kv_format else 0
         cache = cache_bytes(plan.spec, tokens) + _drafter_cache(plan, tokens)
-        return plan.card_ranks * cache + widened + _UNALLOCATED_BYTES
+        return plan.card_ranks * cache + widened_bytes(plan.spec, tokens) + _UNALLOCATED_BYTES
 
     return default_context(context, need, free_bytes)
 

@@ -38,7 +38,11 @@ class Unpacked:
 
 class PackedModel:
     def __init__(self, weights: Weights, plan: Plan, runtime: Runtime, progress: Progress, rank: int = 0) -> None:
-        """Of several GPUs, number `rank` holds its share of the LM head's rows."""
+        """Of several GPUs, number `rank` holds its share of the LM head's rows.
+
+        PyTorch's cache is emptied before anything lasting is allocated. A small buffer inside a large freed block would
+        keep all of that block from the KV pool.
+        """
         spec, device, layers = plan.spec, runtime.device, len(plan.spec.layers)
         self.plan, self._device = plan, device
         self.dtype: torch.dtype = getattr(torch, plan.dtype)
@@ -53,19 +57,23 @@ class PackedModel:
 
         # The head goes first, so that its plain copy is gone before the embedding arrives.
         self.sampled_ids = slice(0, spec.vocab, ceil(spec.vocab / _SAMPLED_ROWS))  # Their rows stay, for checking.
+        sampled = len(range(spec.vocab)[self.sampled_ids])
+        self.sampled_head = torch.empty(sampled, spec.hidden, dtype=self.dtype, device=device)
         self._head_rows = slice(rank * plan.head.rows, (rank + 1) * plan.head.rows)
         if isinstance(weights, QuantisedWeights) and spec.head_format:
             head = weights.quantised_head(device, self.dtype)
             own = {"head": head.take_rows(self._head_rows)}
             self._move(plain_codes(own, {"head": plan.head.shape}), layers, pack=True)
-            self.sampled_head = head.take_rows(self.sampled_ids).dequantise(self.dtype)
+            self.sampled_head.copy_(head.take_rows(self.sampled_ids).dequantise(self.dtype))
             del head, own
         elif not spec.tied:
             self._pack_head(padded(weights.head(device, self.dtype), plan.hidden))
+        torch.cuda.empty_cache()
         self.embedding = padded(weights.embedding(device, self.dtype), plan.hidden)
         if spec.tied and not spec.head_format:
             self._pack_head(self.embedding)
 
+        torch.cuda.empty_cache()
         self.unpacked = [Unpacked(kind, plan, self.embedding) for kind in plan.kinds]
         self.vectors = self.embedding.new_zeros(layers, plan.vector_values)
         self.layer_index = torch.zeros((), dtype=torch.int32, device=device)  # Of the latest routed one unpacked.
@@ -74,6 +82,7 @@ class PackedModel:
             for expert in range(layer.experts.count if layer.experts else 0):
                 self._pack_expert(weights, index, expert)
             progress("Packing weights", index + 1, layers)
+        torch.cuda.empty_cache()
 
     def unpack(self, index: int) -> Layer:
         """It is valid until another layer of its kind is unpacked."""
@@ -88,7 +97,7 @@ class PackedModel:
         own = head[self._head_rows]
         missing = self.plan.head.rows - len(own)
         self._move([F.pad(own, (0, 0, 0, missing)) if missing else own], len(self.plan.spec.layers), pack=True)
-        self.sampled_head = head[self.sampled_ids, : self.plan.spec.hidden].clone()
+        self.sampled_head.copy_(head[self.sampled_ids, : self.plan.spec.hidden])
 
     def _pack_layer(self, weights: Weights, index: int) -> None:
         unpacked = self.unpacked[self.plan.schedule[index]]

@@ -35,6 +35,7 @@ class Stop(Protocol):
 class Prefill:
     def __init__(self, ranks: Ranks, progress: Progress, taps: Sequence[int] = ()) -> None:
         """`taps` are the layers whose outputs a drafter reads."""
+        torch.cuda.empty_cache()  # As in PackedModel.
         self._plan, self._link, self.taps = ranks.plan, ranks.link, tuple(taps)
         rope, hidden = ranks.first.rope, ranks.plan.spec.hidden
         sizes = [size for before, size in zip((0, *_SIZES), _SIZES, strict=False) if before < len(rope)]

@@ -118,6 +118,7 @@
 [[maybe_unused]] constexpr int kMoeThreads = 128;
 [[maybe_unused]] constexpr int kMoeShares = 4;
 [[maybe_unused]] constexpr int kMoeTiles = 2;
+[[maybe_unused]] constexpr int kMoeStageParts = 4;
 #include "formats/half.cuh"
 using Half = Bf16;
 #include "formats/int4.cuh"
@@ -337,4 +338,5 @@ struct Drafter {
 [[maybe_unused]] constexpr int kMoeGroups = 16;
 [[maybe_unused]] constexpr bool kMoeStaged = false;
 [[maybe_unused]] constexpr int kStagedPicks = 160;
+[[maybe_unused]] constexpr int kMoeResidentBlocks = 4;
 [[maybe_unused]] constexpr int kPointwiseBlocks = 528;

@@ -21,7 +21,7 @@ DEVICE void multiply_in_format(const MoePrefill& job, [[maybe_unused]] int layer
   }
 }
 
-KERNEL(kMoeThreads) moe_prefill(BY_VALUE MoePrefill job) {
+CAPPED_KERNEL(kMoeThreads, kMoeResidentBlocks) moe_prefill(BY_VALUE MoePrefill job) {
   const int layer = kMixedFormats ? *job.layer : 0;
   if (job.down) return multiply_in_format<Experts::Down, 1>(job, layer, down_within_expert<Experts>(0, layer));
   multiply_in_format<Experts::GateUp, Experts::kActive>(job, layer, 0);

@@ -10,6 +10,7 @@ import random
 import torch
 
 from monokernel import Request
+from monokernel.backends.cuda.runtime import CudaRuntime
 from monokernel.model.budget import default_context
 from monokernel.model.kv import with_kv
 from monokernel.model.memory import gigabytes, kernel_bytes
@@ -34,7 +35,8 @@ def main():
     spec, room = with_kv(quantised_spec(SHAPES[args.shape], args.weights), args.kv), int(args.gigabytes * 1e9)
     expected = default_context(spec.max_positions, lambda tokens: kernel_bytes(spec, tokens), room)
     print(f"By the calculator, {gigabytes(room)} hold {expected:,} tokens")
-    if not torch.cuda.is_available() or (free := torch.cuda.mem_get_info()[0]) < room:
+    # The runtime's streams take 73 MB on an H100. Like the CUDA context, they are the driver's part of a card.
+    if not torch.cuda.is_available() or (free := CudaRuntime().free_bytes()) < room:
         raise SystemExit(f"Running it needs a GPU with {gigabytes(room)} free")
 
     ballast = torch.empty((free - room) // PAGE * PAGE, dtype=torch.uint8, device="cuda")

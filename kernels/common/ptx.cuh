@@ -3,7 +3,9 @@
 #pragma once
 #include "common/types.cuh"
 
-#define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads, 1)
+// With few enough registers for this many blocks to share an SM.
+#define CAPPED_KERNEL(threads, blocks) extern "C" __global__ void __launch_bounds__(threads, blocks)
+#define KERNEL(threads) CAPPED_KERNEL(threads, 1)
 #define BY_VALUE const __grid_constant__
 
 extern __shared__ __align__(128) char dynamic_shared[];
@@ -311,6 +313,11 @@ DEVICE void copy_async(void* to, const void* from, u64 policy) {
                "l"(policy)
                : "memory");
 }
+// With no policy, `to` may be any address.
+DEVICE void copy_async(void* to, const void* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
+}
+DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }  // This thread's.
 DEVICE void arrive_after_copies(u64* barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(barrier)) : "memory");
 }

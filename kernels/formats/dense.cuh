@@ -47,6 +47,12 @@ struct Dense {
       halves[half] = memory.template read<4>(k_tile + half * 512 + lane * 16);
     }
   }
+  // With the rows that a quantised format gives a lane.
+  DEVICE void load_neighbours(const GlobalMemory& memory, u32 k_tile, int, int lane) {
+    UNROLL for (int half = 0; half < 2; half++) {
+      halves[half] = memory.read<4>(k_tile + (lane / 4 * 2 + half) * kPieceBytes + lane % 4 * 16);
+    }
+  }
   DEVICE Words<4> operand(int half, int) const { return halves[half]; }
   DEVICE Words<4> weights(int half, int) const { return halves[half]; }
 
@@ -70,6 +76,11 @@ struct WideDense {
   template <int, class Memory>
   DEVICE void load(const Memory& memory, u32 k_tile, int rows, int lane, u32) {
     UNROLL for (int i = 0; i < 2; i++) parts[i].load<2>(memory, k_tile + i * Dense::k_tile_bytes(rows), rows, lane, 0);
+  }
+  DEVICE void load_neighbours(const GlobalMemory& memory, u32 k_tile, int rows, int lane) {
+    UNROLL for (int i = 0; i < 2; i++) {
+      parts[i].load_neighbours(memory, k_tile + i * Dense::k_tile_bytes(rows), rows, lane);
+    }
   }
   DEVICE Words<4> operand(int half, int part) const { return parts[part].halves[half]; }
   DEVICE Words<4> weights(int half, int part) const { return parts[part].halves[half]; }

@@ -17,28 +17,52 @@ struct MoePrefill {
 constexpr int kOctet = 8;          // Picks in the columns of one MMA.
 constexpr int kAheadBytes = 2048;  // Of each tile, that are on their way into L2.
 
-// Up to 16 of one decode block's rows.
+// A lane's two neighbouring rows of an MMA's tile of 16. A decode block often has fewer rows than fill its tiles, so
+// these tiles run on into the next block's rows.
 template <class M>
-struct PackedTile {
-  static constexpr int kPerBlock = ceil_div(M::kMaxRows, kTileRows);
-  static constexpr int kCount = kBlocks * kPerBlock;
-  static_assert(kCount <= kMoeGroups * kMoeThreads / 32 * kMoeTiles, "plan.py counts too few tiles");
-  const char* start;
-  int first_row;
-  int height;
+struct RowPair {
+  static constexpr u32 kInBlock = ceil_div(M::kMaxRows, 2), kInTile = kTileRows / 2;
+  static constexpr int kTiles = ceil_div(kBlocks * kInBlock, kInTile);
+  static_assert(kTiles <= kMoeGroups * kMoeThreads / 32 * kMoeTiles, "source.py counts too few tiles");
+  int block;
+  int row;  // Among the block's.
 
-  // An index past the end repeats the last tile.
-  static DEVICE PackedTile at(const char* matrix, int index) {
-    const int kept = lesser(index, kCount - 1), block = kept / kPerBlock, top = kept % kPerBlock * kTileRows;
-    const int height = lesser(kTileRows, M::rows(block) - top);
-    return {matrix + M::bytes_before(block) + M::bytes_of(top), M::first(block) + top, height};
+  // Past the end, the last pair is repeated.
+  static DEVICE RowPair of(int tile) {
+    const u32 pair = lesser(tile * kInTile + ptx::thread() % 32 / 4, kBlocks * kInBlock - 1);
+    return {static_cast<int>(pair / kInBlock), static_cast<int>(pair % kInBlock * 2)};
+  }
+  // A constant, where it can be: that saves registers.
+  DEVICE int block_rows() const { return kBlocks * M::kMaxRows == M::kRows ? M::kMaxRows : M::rows(block); }
+  DEVICE bool has(int half) const { return row + half < block_rows(); }
+  DEVICE int stored_row(int half) const { return M::stored_row(M::first(block) + row + half); }
+};
+
+// Where that pair is packed: in which of its block's own tiles, and as which lane's rows there.
+template <class M>
+struct PackedRows {
+  using Format = typename M::Format;
+  const char* matrix;
+  u32 start;
+  int height;
+  int lane;
+
+  static DEVICE PackedRows of(const char* matrix, int tile) {
+    const auto pair = RowPair<M>::of(tile);
+    const int top = pair.row / kTileRows * kTileRows;
+    const u32 start = M::bytes_before(pair.block) + M::bytes_of(top);
+    return {matrix, start, lesser(kTileRows, pair.block_rows() - top), (pair.row - top) * 2 + ptx::thread() % 4};
   }
 
-  DEVICE typename M::Format load(int k_tile, int lane) const {
-    const u32 bytes = M::Format::k_tile_bytes(height), ahead = k_tile * bytes + kAheadBytes + lane * 128;
-    if (lane * 128 < bytes && ahead < M::kKTiles * bytes) ptx::prefetch_line(start + ahead);
-    typename M::Format packed = {};
-    packed.template load<M::kHalves>(GlobalMemory{start}, k_tile * bytes, height, lane, k_tile);
+  DEVICE Format load(int k_tile) const {
+    const u32 bytes = Format::k_tile_bytes(height), ahead = k_tile * bytes + kAheadBytes + lane * 128;
+    if (lane * 128 < bytes && ahead < M::kKTiles * bytes) ptx::prefetch_line(matrix + (start + ahead));
+    Format packed = {};
+    if constexpr (Format::kScaled) {
+      packed.template load<2>(GlobalMemory{matrix}, start + k_tile * bytes, height, lane, k_tile);
+    } else {
+      packed.load_neighbours(GlobalMemory{matrix}, start + k_tile * bytes, height, lane);
+    }
     return packed;
   }
 };
@@ -65,21 +89,34 @@ DEVICE void multiply_part(Floats<4> (&sums)[Octets], const TileOperands& weights
   }
 }
 
-template <class M, int Octets>
-DEVICE void write_sums(const MoePrefill& job, int expert, const PackedTile<M> (&tiles)[kMoeTiles],
-                       const Floats<4> (&sums)[kMoeTiles][Octets], int first, int end) {
+// Those of the first `count` of these picks.
+template <class M, int Octets, class Pick>
+DEVICE void write_sums(const MoePrefill& job, int expert, int first_tile, const Floats<4> (&sums)[kMoeTiles][Octets],
+                       const Pick* picks, int count) {
+  // Whether a lane's two outputs always make one word.
+  constexpr bool kOneStore = M::kRun == 1 && M::kRows % (2 * kBlocks) == 0;
   const int lane = ptx::thread() % 32;
-  const auto place = [&](int i) { return first + i / 2 * kOctet + lane % 4 * 2 + i % 2; };
-  u32 picks[2 * Octets];  // All before any store, which a later load would have to follow.
-  UNROLL for (int i = 0; i < 2 * Octets; i++) picks[i] = job.picks[lesser(place(i), end - 1)];
-  UNROLL for (int n = 0; n < kMoeTiles * M::kHalves; n++) {
-    const int tile = n / M::kHalves, half = n % M::kHalves;
-    if (M::Format::row(lane, half) >= tiles[tile].height) continue;
-    const int row = M::stored_row(tiles[tile].first_row + M::Format::row(lane, half));
-    const float bias = Experts::kBias ? widen(job.biases[expert * M::kRows + row]) : 0;
-    UNROLL for (int i = 0; i < 2 * Octets; i++) {
-      const u16 value = Half::pack(sums[tile][i / 2].at[2 * half + i % 2] + bias, 0);
-      if (place(i) < end) job.outputs[static_cast<u64>(picks[i]) * M::kRows + row] = value;
+  const auto place = [&](int i) { return i / 2 * kOctet + lane % 4 * 2 + i % 2; };
+  u32 own[2 * Octets];  // All before any store, which a later load would have to follow.
+  UNROLL for (int i = 0; i < 2 * Octets; i++) own[i] = picks[lesser(place(i), count - 1)];
+  UNROLL for (int tile = 0; tile < kMoeTiles; tile++) {
+    const auto pair = RowPair<M>::of(first_tile + tile);
+    const auto bias = [&](int half) {
+      return Experts::kBias ? widen(job.biases[expert * M::kRows + pair.stored_row(half)]) : 0;
+    };
+    UNROLL for (int half = 0; half < 2; half += 1 + kOneStore) {
+      if (!pair.has(half)) continue;
+      const float low = bias(half), high = kOneStore ? bias(1) : 0;
+      UNROLL for (int i = 0; i < 2 * Octets; i++) {
+        if (place(i) >= count) continue;
+        const Floats<4>& sum = sums[tile][i / 2];
+        u16* output = job.outputs + static_cast<u64>(own[i]) * M::kRows + pair.stored_row(half);
+        if constexpr (kOneStore) {
+          view<u32>(output) = Half::pack(sum.at[i % 2] + low, sum.at[2 + i % 2] + high);
+        } else {
+          *output = Half::pack(sum.at[2 * half + i % 2] + low, 0);
+        }
+      }
     }
   }
 }

@@ -1,4 +1,4 @@
-"""The self-check, and answering before the multi-token kernel is built."""
+"""The self-check, answering before the multi-token kernel is built, and the memory that loading keeps."""
 
 from threading import Event
 
@@ -10,7 +10,9 @@ from monokernel.backends.base import Job
 from monokernel.backends.cuda import self_check
 from monokernel.backends.cuda.backend import KernelBackend
 from monokernel.backends.cuda.runtime import CudaRuntime
+from monokernel.bench.memory import release_memory
 from monokernel.errors import BackendError
+from monokernel.model.presets import shortened
 from monokernel.quantise.at_load import quantise
 from monokernel.request import Sampling
 from monokernel.weights.random import RandomWeights
@@ -102,3 +104,16 @@ def test_a_load_inside_another_stream_works_from_any_stream():
         rig = Rig(SPEC, CudaRuntime(), max_batch=2, check=True)
         assert rig.generate([1, 2] * 9, 200, WARM, speculate=True) == expected
     assert rig.generate([1, 2] * 9, 200, WARM) == expected
+
+
+@pytest.mark.gpu
+def test_the_blocks_that_quantising_frees_go_back_to_the_driver():
+    """Prefill's graphs keep about a third of this bound. One buffer left in the head's 16-bit block would break it."""
+
+    def idle_bytes():
+        release_memory()
+        return torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+
+    weights, before = quantise(RandomWeights(shortened("qwen3-coder-30b-a3b", 2)), "int4"), idle_bytes()
+    backend = KernelBackend(weights, 4096, speculate=False, max_batch=1)
+    assert idle_bytes() - before < 2 * backend.plan.spec.vocab * backend.plan.spec.hidden

@@ -33,7 +33,7 @@ def example():
             *(
                 line + "\n"
                 for line in prefill
-                if re.search("kMoeGroups|kMoeStaged|kStagedPicks|kPointwiseBlocks", line)
+                if re.search("kMoe(Groups|Staged|Res)|kStagedPicks|kPointwiseBlocks", line)
             ),
         ]
     )

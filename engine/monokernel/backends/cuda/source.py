@@ -10,7 +10,6 @@ from types import ModuleType
 
 import torch
 
-from ...model.formats import GROUP
 from ...model.lanes import Lanes
 from ...model.mixers import DeltaNet
 from ...paths import KERNELS
@@ -20,7 +19,7 @@ from . import arguments, records
 from .kinds import constant, declare
 from .plan import Plan
 from .rope import RopeLayout
-from .shapes import TILE_ROWS
+from .shapes import TILE_ROWS, round_up
 from .streams import STREAM_ALIGNMENT
 from .tuning import KERNEL_SETTINGS
 
@@ -97,12 +96,14 @@ def repack_program(plan: Plan) -> Program:
 
 def moe_prefill_program(plan: Plan, staged: bool = False) -> Program:
     kind, threads, picks = plan.routed_ffn, arguments.MOE_THREADS * (1 + staged), plan.tuning.staged_picks
-    tiles = plan.blocks * ceil(max(matrix.max_rows(plan.blocks) for matrix in kind.mlp.values()) / TILE_ROWS)
-    groups = ceil(tiles / (threads // 32 * arguments.MOE_TILES))
+    rows = plan.blocks * round_up(max(matrix.max_rows(plan.blocks) for matrix in kind.mlp.values()), 2)
+    groups = ceil(rows / (threads // 32 * arguments.MOE_TILES * TILE_ROWS))
     own = {"moe_threads": threads, "moe_groups": groups, "moe_staged": staged, "staged_picks": picks}
+    own["moe_resident_blocks"] = 1 if staged else 4
     source = _render("moe_prefill", _config(plan, _numbers(arguments) | own), arguments.MoePrefill)
-    if staged:  # Two stages of 16-bit inputs.
-        return Program("moe_prefill", source, kind.experts * groups, threads, 2 * 2 * picks * GROUP)
+    if staged:  # A pick has its number, and 64 bytes in each part of two stages.
+        shared = picks * (4 + 2 * arguments.MOE_STAGE_PARTS * 64)
+        return Program("moe_prefill", source, kind.experts * groups, threads, shared)
     return Program("moe_prefill", source, kind.experts * groups * arguments.MOE_SHARES, threads)
 
 

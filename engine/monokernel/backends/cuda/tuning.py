@@ -31,7 +31,7 @@ class Tuning:
     fused_prefill: bool = True  # Norms, RoPE and activations in kernels of our own.
     # From this many picks for the average expert, its inputs go through shared memory, so many at a time: a multiple of
     # 32. That changes no bit.
-    staged_from: int | None = 80
+    staged_from: int | None = 48
     staged_picks: int = 160
 
     # The producer warp.

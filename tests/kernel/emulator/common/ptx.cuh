@@ -6,6 +6,7 @@
 #define __device__
 #define __constant__
 #define __forceinline__ inline
+#define CAPPED_KERNEL(threads, blocks) void
 #define KERNEL(threads) void
 #define BY_VALUE const
 
@@ -149,7 +150,12 @@ inline u64 evict_first() { return 0; }
 inline u64 evict_normal() { return 0; }
 inline void arrive_after_copies(u64* barrier) { emulator::call_later(barrier_arrive, barrier); }
 inline char* in_one_register(char* address) { return address; }
-inline void copy_async(void* to, const void* from, u64) { copy_later(to, from, 16); }
+inline void copy_async(void* to, const void* from, u64 = 0) { copy_later(to, from, 16); }
+IN_PLACE void wait_for_copies() {
+  u64 landed = 0;
+  emulator::call_later([](u64* flag) { *flag = 1; }, &landed);
+  while (!landed) relax();
+}
 inline void tma_prefetch(const void* from, u32 bytes, u64) {
   prefetch_line(static_cast<const char*>(from) + bytes - 1);
 }

@@ -14,6 +14,7 @@ from monokernel.model.presets import SHAPES
 from monokernel.quantise import q5_0
 from monokernel.quantise.at_load import quantise
 from monokernel.quantise.gptq import Gptq
+from monokernel.quantise.least_squares import LeastSquares
 from monokernel.quantise.mix import choose_mix
 from monokernel.quantise.on_text import quantise_on_text
 from monokernel.quantise.sensitivity import estimate_divergences
@@ -64,6 +65,42 @@ def test_error_feedback_lowers_the_error_of_outputs_only_where_inputs_are_correl
     found = Gptq().quantise(matrix, mixing @ mixing.T + torch.eye(300), format)
     errors = [((each.dequantise().float() - matrix.float()) @ mixing).norm() for each in (found, alone)]
     assert errors[0] < errors[1] / 3
+
+
+@pytest.mark.parametrize("of_outputs", [False, True])
+def test_a_refitted_matrix_makes_up_for_about_half_of_a_distortion_of_its_inputs(of_outputs):
+    torch.manual_seed(0)
+    matrix, distortion = torch.randn(24, 40), torch.eye(40) + 0.02 * torch.randn(40, 40)
+    fit, (*sample, unseen) = LeastSquares(matrix, of_outputs), torch.randn(5, 500, 40)
+    for inputs in sample:
+        errors = inputs - inputs @ distortion
+        fit.add(inputs @ distortion, errors @ matrix.T if of_outputs else errors)
+    refitted, plain = ((unseen @ distortion @ each.T - unseen @ matrix.T).norm() for each in (fit.solve()[0], matrix))
+    assert refitted < 0.55 * plain  # Damping leaves the rest.
+
+
+@pytest.mark.parametrize("case", ["llama", "gemma3"])
+def test_later_matrices_make_up_for_earlier_ones(tmp_path, tiny_model, monkeypatch, case):
+    """Gemma's norms come between a matrix and the residual, so there only the inputs' errors can be undone."""
+    torch.manual_seed(0)
+    weights = load_weights(tiny_model if case == "llama" else save_case(tmp_path / "model", case))
+    (*sample, unseen), add = torch.randint(12, (9, 96)), LeastSquares.add
+
+    def error(file):
+        quantise_on_text(weights, quantised_spec(weights.spec, "int4"), sample, torch.bfloat16, quietly).save(file)
+        return (logits(StoredInt4(weights, file), unseen) - logits(weights, unseen)).norm()
+
+    refitted = error(tmp_path / "refitted")
+    monkeypatch.setattr(LeastSquares, "add", lambda fit, inputs, errors: add(fit, inputs, 0 * errors))
+    alone = error(tmp_path / "alone")
+    assert refitted < 0.95 * alone
+
+
+@pytest.mark.parametrize("factor", [0, float("inf")])
+def test_a_layer_that_is_silent_or_overflows_is_named(factor):
+    weights = Edited(spec := make_spec(64, 128), edit_layer=lambda index, layer: index and layer.mlp_norm.mul_(factor))
+    with pytest.raises(ModelError, match="Layer 1 can't be calibrated"):
+        quantise_on_text(weights, quantised_spec(spec, "int4"), [torch.arange(20)], torch.bfloat16, quietly)
 
 
 def test_a_fifth_bit_halves_the_error_and_keeps_a_row_of_zeros():

@@ -101,6 +101,14 @@ def run_layer(
     mix: Callable[..., Tensor] | None = None,
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """For one whole text, the residual after a layer, and what each of its matrices read."""
+    residual, inputs = run_mixer(model, index, layer, residual, rope)
+    return add_mlp(model.layers[index], layer, residual, mix, inputs), inputs
+
+
+def run_mixer(
+    model: ModelSpec, index: int, layer: Layer, residual: Tensor, rope: Tensor | None
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """The part of `run_layer` before the MLP."""
     spec = model.layers[index]
     alone = model.with_layers([spec])
     (cache,) = layer_caches(alone, layer.out.new_zeros(cache_shape(alone, len(residual))))
@@ -111,7 +119,7 @@ def run_layer(
     if isinstance(spec.mixer, LatentAttention) and spec.mixer.q_rank:
         inputs["q_up"] = rms_norm(projected[:, : spec.mixer.q_rank], layer.q_norm, spec.mixer.latent_eps)
     inputs["out"] = mix_positions(spec, layer, projected, rope, cache, 0)
-    return add_mlp(spec, layer, add_attention(spec, layer, residual, inputs["out"]), mix, inputs), inputs
+    return add_attention(spec, layer, residual, inputs["out"]), inputs
 
 
 def balance(spec: LayerSpec, layer: Layer, power: Power) -> tuple[Layer, Power]:

@@ -1,25 +1,28 @@
 """Quantises a model to 4 bits against a sample of text, a layer at a time. It is too slow to do at every load."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from ..errors import ModelError
-from ..model.spec import ModelSpec
+from ..model.spec import LayerSpec, ModelSpec
 from ..options import Progress
-from ..reference.model import embed, rms_norm
+from ..reference.model import add_mlp, embed, rms_norm
 from ..reference.rope import RopeTables
-from ..weights.base import Weights, matrices_at
+from ..weights.base import Layer, Weights, matrices_at
 from ..weights.formats import fp8
+from ..weights.formats.matrix import Quantised
 from ..weights.int4_store import Int4Draft
 from .at_load import check_fit
-from .calibration import balance, relative_power, run_layer
+from .calibration import Power, balance, relative_power, run_mixer
 from .gptq import Capture, Gptq
+from .least_squares import LeastSquares
 
-# Other text drives other inputs, in other patterns. So each one's mean square gains these shares:
-_DAMPING = 0.25  # of their median,
-_SHRINKAGE = 0.2  # and of itself.
+# A layer's mixer or its MLP. From one text's residual, it gives the next, and what each of its matrices read.
+Sublayer = Callable[[Layer, Tensor], tuple[Tensor, dict[str, Tensor]]]
 
 
 @torch.no_grad()
@@ -32,46 +35,82 @@ def quantise_on_text(
     capture: Capture | None = None,
 ) -> Int4Draft:
     """To the formats of `mix`, on the device of `texts`, which are token ids. `dtype` has 16 bits."""
-    spec, device, draft, gptq = weights.spec, texts[0].device, Int4Draft(), Gptq(capture)
-    ropes, embedding = RopeTables(spec, max(map(len, texts)), device), weights.embedding(device, dtype)
-    residuals = [embed(spec, embedding, text) for text in texts]
-    del embedding
+    spec, device, draft = weights.spec, texts[0].device, Int4Draft()
+    sample, gptq = _Sample(weights, texts, dtype), Gptq(capture)
     for index in range(len(spec.layers)):
-        layer = weights.layer(index, device, dtype)
-        working = layer.widened() if device.type == "cpu" else layer  # Most CPUs only emulate 16-bit products.
-        widths = {name: getattr(layer, name).shape[1] for name in matrices_at(spec, index)}
-        sums = {name: torch.zeros(width, width, device=device) for name, width in widths.items()}
-        for place, residual in enumerate(residuals):
-            rope = ropes.rows(slice(len(residual)), len(residual))[index]
-            residuals[place], inputs = run_layer(spec, index, working, residual, rope)
-            for name, total in sums.items():
-                rows = inputs[name].flatten(1).float()
-                total.addmm_(rows.T, rows)
-        if not all(each.isfinite().all() and each.diagonal().median() > 0 for each in sums.values()):
-            raise ModelError(f"Layer {index} can't be calibrated: on the model's own text it overflows, or is silent")
-        power = {name: relative_power(each.diagonal()) for name, each in sums.items()}
-        layer, balanced = balance(spec.layers[index], layer, power)
-        matrices = {}
-        for name, total in sums.items():
-            (format,) = mix.formats_of(mix.layers[index], name)
-            assert format
-            hessian = _hessian(total, (balanced[name] / power[name]).sqrt())
-            matrices[name] = gptq.quantise(getattr(layer, name), hessian, format)
-            check_fit(matrices[name], f"Layer {index}")
-        draft.add_layer(index, layer, matrices)
+        draft.add_layer(index, *sample.quantise_layer(index, weights.layer(index, device, dtype), mix, gptq))
         progress("Quantising", index + 1, len(spec.layers))
 
     norm = weights.final_norm(device, dtype)
-    squares = torch.stack([rms_norm(residual, norm, spec.rms_eps).float().square().sum(0) for residual in residuals])
+    squares = torch.stack([rms_norm(residual, norm, spec.rms_eps).square().sum(0) for residual in sample.quantised])
     head = fp8.quantise_finely(weights.head(device, dtype), relative_power(squares.sum(0)))
     check_fit(head, "The LM head")
     draft.add_head(head)
     return draft
 
 
-def _hessian(sums: Tensor, shrunk: Tensor) -> Tensor:
-    """In place of `sums`. Balancing multiplied the inputs by `shrunk`."""
-    hessian = sums.mul_(shrunk).mul_(shrunk[:, None])
-    hessian /= hessian.diagonal().median()
-    hessian.diagonal().mul_(1 + _SHRINKAGE).add_(_DAMPING)
-    return hessian
+class _Sample:
+    """Each text's residual in the exact model and in the quantised one.
+
+    A matrix's inputs are worked out anew when its turn comes. Keeping them would take many gigabytes.
+    """
+
+    def __init__(self, weights: Weights, texts: Sequence[Tensor], dtype: torch.dtype) -> None:
+        self._spec, embedding = weights.spec, weights.embedding(texts[0].device, dtype)
+        self._ropes = RopeTables(weights.spec, max(map(len, texts)), embedding.device)
+        self._exact = [embed(weights.spec, embedding, text) for text in texts]
+        self.quantised = list(self._exact)
+
+    def quantise_layer(
+        self, index: int, layer: Layer, mix: ModelSpec, gptq: Gptq
+    ) -> tuple[Layer, dict[str, Quantised]]:
+        """The balanced layer and its matrices. The residuals move past it."""
+        spec, matrices = self._spec.layers[index], {}
+        mixer, mlp = partial(self._run_mixer, index), partial(_run_mlp, spec)
+        layer = balance(spec, layer, self._power(_working(layer), mixer, mlp))[0]
+        exact = quantised = _working(layer)
+        for sublayer, own in ((mixer, spec.mixer), (mlp, spec.ffn)):
+            for name in (name for name in matrices_at(self._spec, index) if name in own.matrices(self._spec.hidden)):
+                # What adds straight to the residual can also cancel the error that is in it already.
+                adds = name in ("out", "down") and not spec.output_norms and not spec.scaled
+                fit = LeastSquares(getattr(layer, name), of_outputs=adds)
+                for before, now in zip(self._exact, self.quantised, strict=True):
+                    (wanted, originals), (reached, inputs) = sublayer(exact, before), sublayer(quantised, now)
+                    rows = inputs[name].flatten(1).float()
+                    fit.add(rows, wanted - reached if adds else originals[name].flatten(1) - rows)
+                if not fit.is_sound():
+                    raise ModelError(
+                        f"Layer {index} can't be calibrated: on the model's own text it overflows, or is silent"
+                    )
+                (format,) = mix.formats_of(mix.layers[index], name)
+                assert format
+                matrices[name] = gptq.quantise(*fit.solve(), format)
+                check_fit(matrices[name], f"Layer {index}")
+                quantised = replace(quantised, **{name: matrices[name].dequantise(exact.out.dtype)})
+            for residuals, used in ((self._exact, exact), (self.quantised, quantised)):
+                for place, residual in enumerate(residuals):
+                    residuals[place] = sublayer(used, residual)[0]
+        return layer, matrices
+
+    def _power(self, layer: Layer, *sublayers: Sublayer) -> Power:
+        squares: dict[str, Tensor] = {}
+        for residual in self._exact:
+            for sublayer in sublayers:
+                residual, inputs = sublayer(layer, residual)
+                for name, values in inputs.items():
+                    squares[name] = squares.get(name, 0) + values.flatten(1).float().square().sum(0)
+        return {name: relative_power(each) for name, each in squares.items()}
+
+    def _run_mixer(self, index: int, layer: Layer, residual: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        rope = self._ropes.rows(slice(len(residual)), len(residual))[index]
+        return run_mixer(self._spec, index, layer, residual, rope)
+
+
+def _run_mlp(spec: LayerSpec, layer: Layer, residual: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+    inputs: dict[str, Tensor] = {}
+    return add_mlp(spec, layer, residual, None, inputs), inputs
+
+
+def _working(layer: Layer) -> Layer:
+    """Most CPUs only emulate 16-bit products."""
+    return layer.widened() if layer.out.device.type == "cpu" else layer

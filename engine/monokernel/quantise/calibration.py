@@ -75,9 +75,7 @@ class Calibration:
         return layer
 
     def _run(self, index: int, layer: Layer) -> Power:
-        spec = self._weights.spec.layers[index]
-        if self._device.type == "cpu":  # Most CPUs only emulate 16-bit products.
-            layer = layer.widened()
+        spec, layer = self._weights.spec.layers[index], widened_on_cpu(layer)
         fetch = partial(self._fetch, index, layer.out.dtype)
         mix = partial(mix_experts, spec.experts, layer, fetch=fetch, together=_TOGETHER) if spec.experts else None
         self._residual, inputs = run_layer(self._weights.spec, index, layer, self._residual, self._ropes[index], mix)
@@ -90,6 +88,11 @@ class Calibration:
         experts = [self._weights.expert(layer, index, self._device, self._dtype) for index in ids]
         gate_up, down = (torch.stack([expert[name] for expert in experts]).to(dtype) for name in ("gate_up", "down"))
         return gate_up, down
+
+
+def widened_on_cpu(layer: Layer) -> Layer:
+    """Most CPUs only emulate 16-bit products."""
+    return layer.widened() if layer.attention_norm.device.type == "cpu" else layer
 
 
 def run_layer(

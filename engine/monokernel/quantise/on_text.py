@@ -17,7 +17,7 @@ from ..weights.formats import fp8
 from ..weights.formats.matrix import Quantised
 from ..weights.int4_store import Int4Draft
 from .at_load import check_fit
-from .calibration import Power, balance, relative_power, run_mixer
+from .calibration import Power, balance, relative_power, run_mixer, widened_on_cpu
 from .gptq import Capture, Gptq
 from .least_squares import LeastSquares
 
@@ -56,7 +56,7 @@ class _Sample:
     """
 
     def __init__(self, weights: Weights, texts: Sequence[Tensor], dtype: torch.dtype) -> None:
-        self._spec, embedding = weights.spec, weights.embedding(texts[0].device, dtype)
+        self._spec, self._dtype, embedding = weights.spec, dtype, weights.embedding(texts[0].device, dtype)
         self._ropes = RopeTables(weights.spec, max(map(len, texts)), embedding.device)
         self._exact = [embed(weights.spec, embedding, text) for text in texts]
         self.quantised = list(self._exact)
@@ -67,30 +67,35 @@ class _Sample:
         """The balanced layer and its matrices. The residuals move past it."""
         spec, matrices = self._spec.layers[index], {}
         mixer, mlp = partial(self._run_mixer, index), partial(_run_mlp, spec)
-        layer = balance(spec, layer, self._power(_working(layer), mixer, mlp))[0]
-        exact = quantised = _working(layer)
+        layer = balance(spec, layer, self._power(widened_on_cpu(layer), mixer, mlp))[0]
+        exact = quantised = widened_on_cpu(layer)
         for sublayer, own in ((mixer, spec.mixer), (mlp, spec.ffn)):
             for name in (name for name in matrices_at(self._spec, index) if name in own.matrices(self._spec.hidden)):
-                # What adds straight to the residual can also cancel the error that is in it already.
-                adds = name in ("out", "down") and not spec.output_norms and not spec.scaled
-                fit = LeastSquares(getattr(layer, name), of_outputs=adds)
-                for before, now in zip(self._exact, self.quantised, strict=True):
-                    (wanted, originals), (reached, inputs) = sublayer(exact, before), sublayer(quantised, now)
-                    rows = inputs[name].flatten(1).float()
-                    fit.add(rows, wanted - reached if adds else originals[name].flatten(1) - rows)
-                if not fit.is_sound():
-                    raise ModelError(
-                        f"Layer {index} can't be calibrated: on the model's own text it overflows, or is silent"
-                    )
                 (format,) = mix.formats_of(mix.layers[index], name)
                 assert format
-                matrices[name] = gptq.quantise(*fit.solve(), format)
+                matrices[name] = gptq.quantise(*self._refit(index, name, sublayer, exact, quantised), format)
                 check_fit(matrices[name], f"Layer {index}")
                 quantised = replace(quantised, **{name: matrices[name].dequantise(exact.out.dtype)})
             for residuals, used in ((self._exact, exact), (self.quantised, quantised)):
                 for place, residual in enumerate(residuals):
                     residuals[place] = sublayer(used, residual)[0]
         return layer, matrices
+
+    def _refit(
+        self, index: int, name: str, sublayer: Sublayer, exact: Layer, quantised: Layer
+    ) -> tuple[Tensor, Tensor]:
+        """As `LeastSquares.solve`, for a matrix that `quantised` still holds exactly."""
+        spec = self._spec.layers[index]
+        # What adds straight to the residual can also cancel the error that is in it already.
+        adds = name in ("out", "down") and not spec.output_norms and not spec.scaled
+        fit = LeastSquares(getattr(exact, name).to(self._dtype), of_outputs=adds)
+        for before, now in zip(self._exact, self.quantised, strict=True):
+            (wanted, originals), (reached, inputs) = sublayer(exact, before), sublayer(quantised, now)
+            rows = inputs[name].flatten(1).float()
+            fit.add(rows, wanted - reached if adds else originals[name].flatten(1) - rows)
+        if not fit.is_sound():
+            raise ModelError(f"Layer {index} can't be calibrated: on the model's own text it overflows, or is silent")
+        return fit.solve()
 
     def _power(self, layer: Layer, *sublayers: Sublayer) -> Power:
         squares: dict[str, Tensor] = {}
@@ -109,8 +114,3 @@ class _Sample:
 def _run_mlp(spec: LayerSpec, layer: Layer, residual: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
     inputs: dict[str, Tensor] = {}
     return add_mlp(spec, layer, residual, None, inputs), inputs
-
-
-def _working(layer: Layer) -> Layer:
-    """Most CPUs only emulate 16-bit products."""
-    return layer.widened() if layer.out.device.type == "cpu" else layer

@@ -11,16 +11,16 @@ from monokernel.cli import main
 from monokernel.learn import int4 as run
 from monokernel.model.precision import quantised_spec
 from monokernel.model.presets import SHAPES
-from monokernel.quantise import q5_0
+from monokernel.quantise import on_text, q5_0
 from monokernel.quantise.at_load import quantise
 from monokernel.quantise.gptq import Gptq
 from monokernel.quantise.least_squares import LeastSquares
 from monokernel.quantise.mix import choose_mix
 from monokernel.quantise.on_text import quantise_on_text
 from monokernel.quantise.sensitivity import estimate_divergences
-from monokernel.reference.model import Model, cache_shape
+from monokernel.reference.model import Model, cache_shape, rms_norm
 from monokernel.weights.base import MATRICES
-from monokernel.weights.formats import int4
+from monokernel.weights.formats import fp8, int4
 from monokernel.weights.hub import Source
 from monokernel.weights.int4_store import StoredInt4, find_int4
 from tests.kernel.rig import Edited
@@ -56,7 +56,9 @@ def logits(weights, tokens):
     return model.logits(model.forward(tokens, torch.zeros(cache_shape(model.spec, len(tokens))), 0))
 
 
-@pytest.mark.parametrize(("format", "plainly"), [("int4", int4.quantise), ("q5_0", q5_0.quantise)])
+@pytest.mark.parametrize(
+    ("format", "plainly"), [("int4", int4.quantise), ("q5_0", q5_0.quantise), ("fp8", fp8.quantise_finely)]
+)
 def test_error_feedback_lowers_the_error_of_outputs_only_where_inputs_are_correlated(format, plainly):
     torch.manual_seed(0)
     matrix, mixing = torch.randn(32, 300).bfloat16(), torch.randn(300, 40)
@@ -94,6 +96,21 @@ def test_later_matrices_make_up_for_earlier_ones(tmp_path, tiny_model, monkeypat
     monkeypatch.setattr(LeastSquares, "add", lambda fit, inputs, errors: add(fit, inputs, 0 * errors))
     alone = error(tmp_path / "alone")
     assert refitted < 0.95 * alone
+
+
+def test_the_head_is_rounded_with_error_feedback_in_slabs(tmp_path, tiny_model, monkeypatch):
+    torch.manual_seed(0)
+    weights, (*sample, unseen), add = load_weights(tiny_model), torch.randint(12, (9, 96)), LeastSquares.add
+    monkeypatch.setattr(LeastSquares, "add", lambda fit, inputs, errors: add(fit, inputs, 0 * errors))
+    monkeypatch.setattr(on_text, "_HEAD_ROWS", weights.spec.vocab // 3 + 1)
+    file = tmp_path / "kept"
+    quantise_on_text(weights, quantised_spec(weights.spec, "int4"), sample, torch.bfloat16, quietly).save(file)
+    model = Model(weights, CPU, torch.float32, len(unseen))
+    residual = model.forward(unseen, torch.zeros(cache_shape(model.spec, len(unseen))), 0)
+    inputs = rms_norm(residual, model.final_norm, model.spec.rms_eps)
+    plainly = fp8.quantise_finely(model.head.bfloat16(), inputs.square().mean(0)).dequantise(torch.float32)
+    found = StoredInt4(weights, file).head(CPU, torch.float32)
+    assert ((found - model.head) @ inputs.T).norm() < 0.9 * ((plainly - model.head) @ inputs.T).norm()
 
 
 @pytest.mark.parametrize("factor", [0, float("inf")])

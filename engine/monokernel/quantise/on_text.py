@@ -13,8 +13,7 @@ from ..options import Progress
 from ..reference.model import add_mlp, embed, rms_norm
 from ..reference.rope import RopeTables
 from ..weights.base import Layer, Weights, matrices_at
-from ..weights.formats import fp8
-from ..weights.formats.matrix import Quantised
+from ..weights.formats.matrix import Quantised, stack
 from ..weights.int4_store import Int4Draft
 from .at_load import check_fit
 from .calibration import Power, balance, relative_power, run_mixer, widened_on_cpu
@@ -23,6 +22,8 @@ from .least_squares import LeastSquares
 
 # A layer's mixer or its MLP. From one text's residual, it gives the next, and what each of its matrices read.
 Sublayer = Callable[[Layer, Tensor], tuple[Tensor, dict[str, Tensor]]]
+
+_HEAD_ROWS = 16_384  # Rounded at once.
 
 
 @torch.no_grad()
@@ -41,11 +42,7 @@ def quantise_on_text(
         draft.add_layer(index, *sample.quantise_layer(index, weights.layer(index, device, dtype), mix, gptq))
         progress("Quantising", index + 1, len(spec.layers))
 
-    norm = weights.final_norm(device, dtype)
-    squares = torch.stack([rms_norm(residual, norm, spec.rms_eps).square().sum(0) for residual in sample.quantised])
-    head = fp8.quantise_finely(weights.head(device, dtype), relative_power(squares.sum(0)))
-    check_fit(head, "The LM head")
-    draft.add_head(head)
+    draft.add_head(sample.quantise_head(weights.final_norm(device, dtype), weights.head(device, dtype), gptq))
     return draft
 
 
@@ -59,7 +56,7 @@ class _Sample:
         self._spec, self._dtype, embedding = weights.spec, dtype, weights.embedding(texts[0].device, dtype)
         self._ropes = RopeTables(weights.spec, max(map(len, texts)), embedding.device)
         self._exact = [embed(weights.spec, embedding, text) for text in texts]
-        self.quantised = list(self._exact)
+        self._quantised = list(self._exact)
 
     def quantise_layer(
         self, index: int, layer: Layer, mix: ModelSpec, gptq: Gptq
@@ -76,10 +73,23 @@ class _Sample:
                 matrices[name] = gptq.quantise(*self._refit(index, name, sublayer, exact, quantised), format)
                 check_fit(matrices[name], f"Layer {index}")
                 quantised = replace(quantised, **{name: matrices[name].dequantise(exact.out.dtype)})
-            for residuals, used in ((self._exact, exact), (self.quantised, quantised)):
+            for residuals, used in ((self._exact, exact), (self._quantised, quantised)):
                 for place, residual in enumerate(residuals):
                     residuals[place] = sublayer(used, residual)[0]
         return layer, matrices
+
+    def quantise_head(self, norm: Tensor, head: Tensor, gptq: Gptq) -> Quantised:
+        """After the last layer. The head is large, so an identity is refitted in its place, and applied to slabs."""
+        fit = LeastSquares(torch.eye(head.shape[1], device=head.device), of_outputs=False)
+        for residuals in zip(self._exact, self._quantised, strict=True):
+            originals, inputs = (rms_norm(each, norm, self._spec.rms_eps) for each in residuals)
+            fit.add(inputs, originals - inputs)
+        _check_sound(fit, "The LM head")
+        correction, hessian = fit.solve()
+        refitted = ((slab.float() @ correction).to(head.dtype) for slab in torch.split(head, _HEAD_ROWS))
+        quantised = stack([gptq.quantise(slab, hessian, "fp8") for slab in refitted])
+        check_fit(quantised, "The LM head")
+        return quantised
 
     def _refit(
         self, index: int, name: str, sublayer: Sublayer, exact: Layer, quantised: Layer
@@ -89,12 +99,11 @@ class _Sample:
         # What adds straight to the residual can also cancel the error that is in it already.
         adds = name in ("out", "down") and not spec.output_norms and not spec.scaled
         fit = LeastSquares(getattr(exact, name).to(self._dtype), of_outputs=adds)
-        for before, now in zip(self._exact, self.quantised, strict=True):
+        for before, now in zip(self._exact, self._quantised, strict=True):
             (wanted, originals), (reached, inputs) = sublayer(exact, before), sublayer(quantised, now)
             rows = inputs[name].flatten(1).float()
             fit.add(rows, wanted - reached if adds else originals[name].flatten(1) - rows)
-        if not fit.is_sound():
-            raise ModelError(f"Layer {index} can't be calibrated: on the model's own text it overflows, or is silent")
+        _check_sound(fit, f"Layer {index}")
         return fit.solve()
 
     def _power(self, layer: Layer, *sublayers: Sublayer) -> Power:
@@ -109,6 +118,11 @@ class _Sample:
     def _run_mixer(self, index: int, layer: Layer, residual: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         rope = self._ropes.rows(slice(len(residual)), len(residual))[index]
         return run_mixer(self._spec, index, layer, residual, rope)
+
+
+def _check_sound(fit: LeastSquares, part: str) -> None:
+    if not fit.is_sound():
+        raise ModelError(f"{part} can't be calibrated: on the model's own text it overflows, or is silent")
 
 
 def _run_mlp(spec: LayerSpec, layer: Layer, residual: Tensor) -> tuple[Tensor, dict[str, Tensor]]:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from .matrix import Quantised, group_count, grouped, slabs, stack
 
-_LARGEST = 448.0
+LARGEST = 448.0
 _STRETCHES = tuple(1 + step / 64 for step in range(8))  # They slide the grid of values by up to its widest step.
 
 
@@ -26,14 +26,14 @@ def quantise_finely(matrix: Tensor, importance: Tensor) -> Quantised:
 
 def _by_channel(matrix: Tensor) -> Quantised:
     values = matrix.float()
-    scales = (_largest(values, matrix.dtype) / _LARGEST).to(matrix.dtype)
+    scales = (_largest(values, matrix.dtype) / LARGEST).to(matrix.dtype)
     return Quantised("fp8", _round(values, scales).view(torch.uint8), scales.repeat(1, group_count(matrix.shape[1])))
 
 
 def _by_group(matrix: Tensor, importance: Tensor) -> Quantised:
     values = grouped(matrix.float())
     largest = _largest(values, matrix.dtype)
-    tried = [(largest * stretch / _LARGEST).to(matrix.dtype) for stretch in _STRETCHES]
+    tried = [(largest * stretch / LARGEST).to(matrix.dtype) for stretch in _STRETCHES]
     errors = [
         _round(values, scale).float().mul_(scale).sub_(values).square_().mul_(importance).sum(-1) for scale in tried
     ]
@@ -44,9 +44,9 @@ def _by_group(matrix: Tensor, importance: Tensor) -> Quantised:
 
 def _largest(values: Tensor, dtype: torch.dtype) -> Tensor:
     """At least so large that its scale is a normal number of `dtype`."""
-    return values.abs().amax(-1, keepdim=True).clamp_(min=_LARGEST * torch.finfo(dtype).tiny)
+    return values.abs().amax(-1, keepdim=True).clamp_(min=LARGEST * torch.finfo(dtype).tiny)
 
 
 def _round(values: Tensor, scales: Tensor) -> Tensor:
     # A scale that was rounded down puts the largest value out of range, where E4M3 has only NaN.
-    return (values / scales).clamp_(-_LARGEST, _LARGEST).to(torch.float8_e4m3fn)
+    return (values / scales).clamp_(-LARGEST, LARGEST).to(torch.float8_e4m3fn)

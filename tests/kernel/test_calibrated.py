@@ -31,18 +31,21 @@ def test_error_feedback_gives_the_same_codes_from_a_graph():
     torch.manual_seed(0)
     graphed, mixing = Gptq(Graphed), torch.randn(300, 40, device="cuda")
     hessian = mixing @ mixing.T + torch.eye(300, device="cuda")
-    for rows, format in ((32, "int4"), (48, "int4"), (32, "q5_0")):
+    for rows, format in ((32, "int4"), (48, "int4"), (32, "q5_0"), (32, "fp8")):
         matrix = torch.randn(rows, 300, device="cuda").bfloat16()
         assert torch.equal(*(each.quantise(matrix, hessian, format).codes for each in (graphed, Gptq())))
 
 
 @pytest.mark.gpu
-def test_a_model_is_quantised_on_the_gpu_and_then_served_by_the_kernel(tmp_path, monkeypatch):
+def test_a_model_is_quantised_on_the_gpu_and_then_served_by_the_kernel(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("MONOKERNEL_INT4", str(tmp_path / "store"))
     monkeypatch.setattr(run, "TOKENS", {"cuda": 512})
+    monkeypatch.setattr(run, "ROWS", {"cuda": 32})
     monkeypatch.setattr(run, "_LENGTH", 64)
+    monkeypatch.setattr(run, "_ROW_LENGTH", 128)
     folder = save_checkpoint(tmp_path / "model", **SIZES)
     assert main(["quantise", "--model", str(folder)]) == 0
+    assert "Distilling its scales" in capsys.readouterr().out
     with Engine.load(folder, weights="int4", backend="monokernel", context=64, **PLAIN) as engine:
         assert "have 5 bits" in engine.info.note
         assert len(engine.generate(Request("Hi", max_tokens=3, ignore_eos=True)).token_ids) == 3

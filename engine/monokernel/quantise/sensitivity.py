@@ -10,7 +10,6 @@ from dataclasses import replace
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..options import Progress
 from ..reference.model import embed, rms_norm, soft_cap
@@ -19,6 +18,7 @@ from ..weights.base import Weights, matrices_at
 from ..weights.formats import int4
 from ..weights.formats.matrix import grouped
 from .calibration import run_layer
+from .recording import recording
 
 Divergences = dict[tuple[int, str], float]  # In nats a token, by layer and matrix.
 
@@ -45,7 +45,7 @@ def estimate_divergences(weights: Weights, texts: Sequence[Tensor], progress: Pr
         layer, fisher = replace(layer, **matrices), dict.fromkeys(matrices, torch.zeros((), device=device))
         for place, residual in enumerate(torch.split(inputs.pop().to(device), lengths)):
             residual = residual.clone().requires_grad_()
-            with torch.enable_grad(), _saving_copies(), sdpa_kernel(SDPBackend.MATH):
+            with recording():
                 output = run_layer(spec, index, layer, residual, ropes[place][index])[0]
             gradients[place], *own = torch.autograd.grad(output, [residual, *matrices.values()], gradients[place])
             for name, gradient in zip(matrices, own, strict=True):
@@ -68,14 +68,6 @@ def _last_gradients(weights: Weights, residuals: Sequence[Tensor]) -> list[Tenso
             labels = (logits.detach() - torch.empty_like(logits).exponential_().clamp_min_(1e-20).log_()).argmax(1)
             gradients += torch.autograd.grad(F.cross_entropy(logits, labels, reduction="sum"), residual)
     return gradients
-
-
-def _saving_copies() -> torch.autograd.graph.saved_tensors_hooks:
-    """The forward pass overwrites some of the tensors that the backward one needs.
-
-    A copy may have other strides, which fused attention would not take.
-    """
-    return torch.autograd.graph.saved_tensors_hooks(lambda each: each.detach().clone(), lambda each: each)
 
 
 def _variances(matrix: Tensor) -> Tensor:

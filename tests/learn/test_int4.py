@@ -51,6 +51,12 @@ def quietly(*_):
     pass
 
 
+def dense_model(case, folder, llama):
+    if case == "latent":
+        return save_case(folder, "deepseek_v3", first_k_dense_replace=3)
+    return llama if case == "llama" else save_case(folder, case)
+
+
 def logits(weights, tokens):
     model = Model(weights, CPU, torch.float32, len(tokens))
     return model.logits(model.forward(tokens, torch.zeros(cache_shape(model.spec, len(tokens))), 0))
@@ -166,11 +172,7 @@ def test_the_most_divergence_for_each_weight_wins_the_fifth_bit_within_a_tenth_m
 
 @pytest.mark.parametrize("case", ["llama", "gemma3", "gemma4", "qwen3_5", "latent"])
 def test_a_model_keeps_closer_to_itself_on_text_like_its_sample_and_closer_still_in_a_mix(tmp_path, tiny_model, case):
-    folder = tiny_model
-    if case == "latent":
-        folder = save_case(tmp_path / "model", "deepseek_v3", first_k_dense_replace=3)
-    elif case != "llama":
-        folder = save_case(tmp_path / "model", case)
+    folder = dense_model(case, tmp_path / "model", tiny_model)
     torch.manual_seed(0)
     weights, (*sample, unseen) = load_weights(folder), torch.randint(12, (9, 96))
 

@@ -10,9 +10,8 @@ from monokernel.learn import scales
 from monokernel.quantise.on_text import quantise_on_text
 from monokernel.weights.int4_store import StoredInt4, mixed_spec
 from tests.support.checkpoints import load_weights
-from tests.support.families import save_case
 
-from .test_int4 import logits, quietly
+from .test_int4 import dense_model, logits, quietly
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -48,11 +47,7 @@ def changed(before, after):
 def test_a_model_comes_closer_to_itself_on_text_that_it_was_not_trained_on(
     tmp_path, tiny_model, monkeypatch, case, dtype, device
 ):
-    folder = tiny_model
-    if case == "latent":
-        folder = save_case(tmp_path / "model", "deepseek_v3", first_k_dense_replace=3)
-    elif case != "llama":
-        folder = save_case(tmp_path / "model", case)
+    folder = dense_model(case, tmp_path / "model", tiny_model)
     torch.manual_seed(0)
     monkeypatch.setattr(scales, "_LOGIT_ROWS", 40)
     weights, rows, unseen = load_weights(folder), torch.randint(12, (40, 96), device=device), torch.randint(12, (96,))

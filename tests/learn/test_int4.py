@@ -91,7 +91,7 @@ def test_a_refitted_matrix_makes_up_for_about_half_of_a_distortion_of_its_inputs
 def test_later_matrices_make_up_for_earlier_ones(tmp_path, tiny_model, monkeypatch, case):
     """Gemma's norms come between a matrix and the residual, so there only the inputs' errors can be undone."""
     torch.manual_seed(0)
-    weights = load_weights(tiny_model if case == "llama" else save_case(tmp_path / "model", case))
+    weights = load_weights(dense_model(case, tmp_path / "model", tiny_model))
     (*sample, unseen), add = torch.randint(12, (9, 96)), LeastSquares.add
 
     def error(file):

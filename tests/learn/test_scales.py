@@ -30,6 +30,7 @@ def command(tiny_model, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     for name, value in {"TOKENS": {"cpu": 512}, "_LENGTH": 64, "_ROW_LENGTH": 128}.items():
         monkeypatch.setattr(run, name, value)
+    monkeypatch.setattr(scales, "_RATE", 0.05)  # So few steps would not settle at the usual rate.
     return quantise
 
 
@@ -65,8 +66,7 @@ def test_a_model_comes_closer_to_itself_on_text_that_it_was_not_trained_on(
     assert gain == pytest.approx(1 - after / before, abs=0.15)
 
 
-def test_the_command_changes_every_layers_scales_and_nothing_else(command, monkeypatch):
-    monkeypatch.setattr(scales, "_RATE", 0.05)  # So few steps would not settle at the usual rate.
+def test_the_command_changes_every_layers_scales_and_nothing_else(command):
     (said, plain), (says, distilled) = command(0), command(24)
     assert "not distilled, which needs a GPU" in said
     assert "Distilling its scales on 3,072 more took" in says
@@ -92,7 +92,7 @@ def test_a_run_that_fails_while_distilling_leaves_the_earlier_file(command, tmp_
     def fail(*_):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
-    command(24)
+    assert "more took" in command(24)[0]  # So its file differs from what calibration alone would leave.
     (file,) = (tmp_path / "store").glob("*/*")
     earlier = file.read_bytes()
     monkeypatch.setattr(run, "distil_scales", fail)

@@ -29,9 +29,9 @@ from .target import BatchedModel
 from .writer import CONVERSATION, TOKEN, Writer
 
 TOKENS = {"cuda": 98_304, "cpu": 15_360}  # Of the sample.
-ROWS = {"cuda": 256, "cpu": 0}  # Of another, on which the scales are distilled. A CPU is too slow for it.
 _RANKING_TEXTS = {"cuda": 32, "cpu": 10}  # Of its conversations, those by which the matrices are ranked.
 _LENGTH = 384  # Of a conversation, at most.
+ROWS = {"cuda": 256, "cpu": 0}  # Of a second sample, on which the scales are distilled. A CPU is too slow for it.
 _ROW_LENGTH = 2048
 
 

@@ -15,7 +15,7 @@ from ..model.spec import ModelSpec
 from ..options import Progress
 from ..quantise.at_load import check_fit
 from ..quantise.calibration import run_layer, widened_on_cpu
-from ..quantise.recording import recording
+from ..quantise.gradients import gradient_dtype, layer_gradients
 from ..reference.model import embed, rms_norm, soft_cap
 from ..reference.rope import RopeTables
 from ..weights.base import Layer, Weights, dtype_of
@@ -82,18 +82,13 @@ def _head_inputs(
             residual.copy_(run_layer(spec, index, layer, residual, rope)[0])
         progress("Running the teacher", index + 1, len(ropes))
     norm = exact.final_norm(device, dtype)
-    return [rms_norm(residual, norm, spec.rms_eps).to(_working(device)).cpu() for residual in residuals]
-
-
-def _working(device: torch.device) -> torch.dtype:
-    """Gradients would underflow in FP16."""
-    return torch.float32 if device.type == "cpu" else torch.bfloat16
+    return [rms_norm(residual, norm, spec.rms_eps).to(gradient_dtype(device)).cpu() for residual in residuals]
 
 
 class _TrainedLayer:
     def __init__(self, spec: ModelSpec, index: int, stored: Layer, matrices: dict[str, Quantised]) -> None:
         self._spec, self._index = spec, index
-        self.stored, self._matrices, self._dtype = stored, matrices, _working(stored.attention_norm.device)
+        self.stored, self._matrices, self._dtype = stored, matrices, gradient_dtype(stored.attention_norm.device)
         self._vectors = {name: part.to(dtype_of(spec, name, self._dtype)) for name, part in stored.vectors().items()}
         self._log_factors = {
             name: torch.zeros_like(each.scales, dtype=torch.float32) for name, each in matrices.items()
@@ -111,14 +106,12 @@ class _TrainedLayer:
 
     def backward(self, residual: Tensor, rope: Tensor | None, gradient: Tensor, rate: Tensor) -> Tensor:
         """Runs the layer again, takes a step, and turns its output's gradient into its input's."""
-        layer, residual = self._expanded(), residual.detach().requires_grad_()
-        plain = [getattr(layer, name).requires_grad_() for name in self._matrices]
-        with recording():
-            output = run_layer(self._spec, self._index, layer, residual, rope)[0]
-        gradient, *own = torch.autograd.grad(output, [residual, *plain], gradient)
-        groups = [ENCODINGS[matrix.format].group for matrix in self._matrices.values()]
-        parts = zip(own, plain, groups, strict=True)
-        self._adam.step([grouped(of * weights, size).sum(-1, dtype=torch.float32) for of, weights, size in parts], rate)
+        layer, of_factors = self._expanded(), []
+        gradient, own = layer_gradients(self._spec, self._index, layer, residual, rope, gradient)
+        for name, matrix in self._matrices.items():
+            groups = grouped(own[name] * getattr(layer, name), ENCODINGS[matrix.format].group)
+            of_factors.append(groups.sum(-1, dtype=torch.float32))
+        self._adam.step(of_factors, rate)
         return gradient
 
     def _expanded(self) -> Layer:
@@ -139,8 +132,10 @@ class _Student:
     ) -> None:
         self._spec, self._ropes = exact.spec, ropes
         self._embedding, self._norm = exact.embedding(device, dtype), exact.final_norm(device, dtype)
-        self._head = quantised.head(device, dtype).to(_working(device))
-        self._exact_head = (self._embedding if exact.spec.tied else exact.head(device, dtype)).to(_working(device))
+        self._head = quantised.head(device, dtype).to(gradient_dtype(device))
+        self._exact_head = (self._embedding if exact.spec.tied else exact.head(device, dtype)).to(
+            gradient_dtype(device)
+        )
         self.layers = [
             _TrainedLayer(exact.spec, index, *quantised.quantised_layer(index, device, dtype))
             for index in range(len(ropes))

@@ -27,7 +27,7 @@ class Gptq:
     def __init__(self, capture: Capture | None = None) -> None:
         """Each column takes five tiny operations, so without `capture` a GPU mostly waits for their launches."""
         self._capture = capture
-        self._steps: dict[tuple[int, Format], Step] = {}  # By a matrix's rows.
+        self._steps: dict[tuple[int, Step], Step] = {}  # By a matrix's rows, and its rounding.
 
     def quantise(self, matrix: Tensor, hessian: Tensor, format: Format) -> Quantised:
         """`hessian` is the mean of x xᵀ over its inputs x, damped so that it is positive definite.
@@ -48,14 +48,15 @@ class Gptq:
         lowest, highest = _ranges(grid)
         columns = matrix.T.contiguous()[order]
         targets, codes = columns.to(torch.float32, copy=True), torch.empty_like(columns, dtype=torch.uint8)
-        if (rows, format) not in self._steps:
-            step = partial(_round_block, _round_to_fp8 if format == "fp8" else Tensor.round_)
-            self._steps[rows, format] = self._capture(step) if self._capture else step
+        round_: Step = _round_to_fp8 if format == "fp8" else Tensor.round_
+        if (rows, round_) not in self._steps:
+            step = partial(_round_block, round_)
+            self._steps[rows, round_] = self._capture(step) if self._capture else step
         for start in range(0, count, _BLOCK):
             block, later = slice(start, start + _BLOCK), slice(start + _BLOCK, None)
             groups, exact = order[block] // encoding.group, columns[block].float()
             scale, low, high = scales[groups], lowest[groups], highest[groups]
-            levels = self._steps[rows, format](targets[block], exact, scale, low, high, feedback[block, block])
+            levels = self._steps[rows, round_](targets[block], exact, scale, low, high, feedback[block, block])
             codes[block] = levels.to(torch.float8_e4m3fn).view(torch.uint8) if format == "fp8" else levels - low
             targets[later].addmm_(feedback[block, later].T, exact - levels * scale)
         return replace(grid, codes=codes[order[:count].argsort()].T.contiguous())

@@ -1,6 +1,7 @@
 """`monokernel quantise`: error feedback, the matrices that get a fifth bit, and the weights that it keeps."""
 
 import shutil
+from functools import partial
 
 import pytest
 import torch
@@ -9,9 +10,9 @@ from safetensors.torch import load_file, save_file
 from monokernel import Engine, ModelError, Request
 from monokernel.cli import main
 from monokernel.learn import int4 as run
-from monokernel.model.precision import quantised_spec
+from monokernel.model.precision import format_name, quantised_spec
 from monokernel.model.presets import SHAPES
-from monokernel.quantise import on_text, q5_0
+from monokernel.quantise import k_quants, on_text, q5_0
 from monokernel.quantise.at_load import quantise
 from monokernel.quantise.gptq import Gptq
 from monokernel.quantise.least_squares import LeastSquares
@@ -22,13 +23,14 @@ from monokernel.reference.model import Model, cache_shape, rms_norm
 from monokernel.weights.base import MATRICES
 from monokernel.weights.formats import fp8, int4
 from monokernel.weights.hub import Source
-from monokernel.weights.int4_store import StoredInt4, find_int4
+from monokernel.weights.int4_store import StoredInt4, find_int4, mixed_spec
 from tests.kernel.rig import Edited
 from tests.support.checkpoints import load_weights, save_checkpoint
 from tests.support.families import save_case
 from tests.support.specs import make_spec
 
 CPU = torch.device("cpu")
+WHOLE_BLOCKS = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4}
 
 
 @pytest.fixture(autouse=True)
@@ -54,6 +56,8 @@ def quietly(*_):
 def dense_model(case, folder, llama):
     if case == "latent":
         return save_case(folder, "deepseek_v3", first_k_dense_replace=3)
+    if case == "k_types":
+        return save_checkpoint(folder, **WHOLE_BLOCKS)
     return llama if case == "llama" else save_case(folder, case)
 
 
@@ -63,14 +67,16 @@ def logits(weights, tokens):
 
 
 @pytest.mark.parametrize(
-    ("format", "plainly"), [("int4", int4.quantise), ("q5_0", q5_0.quantise), ("fp8", fp8.quantise_finely)]
+    ("format", "plainly", "columns"),
+    [("int4", int4.quantise, 300), ("q5_0", q5_0.quantise, 300), ("fp8", fp8.quantise_finely, 300)]
+    + [(format, partial(k_quants.quantise, format), 512) for format in ("q4_k", "q5_k")],
 )
-def test_error_feedback_lowers_the_error_of_outputs_only_where_inputs_are_correlated(format, plainly):
+def test_error_feedback_lowers_the_error_of_outputs_only_where_inputs_are_correlated(format, plainly, columns):
     torch.manual_seed(0)
-    matrix, mixing = torch.randn(32, 300).bfloat16(), torch.randn(300, 40)
-    alone = plainly(matrix, torch.ones(300))
-    assert (Gptq().quantise(matrix, torch.eye(300), format).codes != alone.codes).float().mean() < 0.002  # Ties.
-    found = Gptq().quantise(matrix, mixing @ mixing.T + torch.eye(300), format)
+    matrix, mixing = torch.randn(32, columns).bfloat16(), torch.randn(columns, 40)
+    alone = plainly(matrix, torch.ones(columns))
+    assert (Gptq().quantise(matrix, torch.eye(columns), format).codes != alone.codes).float().mean() < 0.002  # Ties.
+    found = Gptq().quantise(matrix, mixing @ mixing.T + torch.eye(columns), format)
     errors = [((each.dequantise().float() - matrix.float()) @ mixing).norm() for each in (found, alone)]
     assert errors[0] < errors[1] / 3
 
@@ -134,6 +140,31 @@ def test_a_fifth_bit_halves_the_error_and_keeps_a_row_of_zeros():
     assert not five[3].any()
 
 
+@pytest.mark.parametrize("size", [1, 1e-3])
+@pytest.mark.parametrize(("format", "other", "top"), [("q4_k", int4, 15), ("q5_k", q5_0, 31)])
+def test_a_k_type_has_less_error_than_the_other_format_of_its_size(format, other, top, size):
+    """Small weights' blocks have subnormal scales."""
+    torch.manual_seed(0)
+    matrix = (size * torch.randn(64, 512)).bfloat16().index_fill(0, torch.tensor(3), 0)
+    found, plain = k_quants.quantise(format, matrix, torch.ones(512)), other.quantise(matrix, torch.ones(512))
+    assert (found.dequantise() - matrix).norm() < 0.9 * (plain.dequantise(torch.float32) - matrix).norm()
+    assert (found.codes.max(), found.multiples.max()) == (top, 63)
+    assert not found.dequantise()[3].any()
+
+
+def test_a_k_type_spares_the_columns_that_count_most():
+    torch.manual_seed(0)
+    matrix, importance = torch.randn(64, 256), torch.ones(256).index_fill(0, torch.arange(0, 256, 16), 100)
+    weighted, alike = (k_quants.quantise("q4_k", matrix, each).dequantise() for each in (importance, torch.ones(256)))
+    assert (weighted - matrix)[:, ::16].norm() < 0.7 * (alike - matrix)[:, ::16].norm()
+
+
+@pytest.mark.parametrize("weight", [float("nan"), float("inf"), 1e9])
+def test_a_weight_that_a_k_type_cannot_hold_is_a_flaw(weight):
+    matrix = torch.randn(2, 256).index_fill(1, torch.tensor(7), weight)
+    assert k_quants.quantise("q4_k", matrix, torch.ones(256)).flaw()
+
+
 def test_the_estimate_for_each_matrix_is_near_the_divergence_that_rounding_it_alone_gives():
     def amplify(index, layer):
         layer.down.mul_(4 if index else 0.25)
@@ -170,7 +201,17 @@ def test_the_most_divergence_for_each_weight_wins_the_fifth_bit_within_a_tenth_m
     assert 1.097 < mix.weight_bytes_per_token() / quantised_spec(spec, "int4").weight_bytes_per_token() <= 1.1
 
 
-@pytest.mark.parametrize("case", ["llama", "gemma3", "gemma4", "qwen3_5", "latent"])
+@pytest.mark.parametrize(
+    ("shape", "name"),
+    [("smollm2-1.7b", "int4 (q4_k+q5_k)"), ("qwen2.5-coder-7b", "int4 (q4_k+q5_k)"), ("smollm2-135m", "int4+q5_0")],
+)
+def test_a_model_takes_the_k_types_only_if_all_its_columns_are_whole_blocks(shape, name):
+    spec = SHAPES[shape]
+    divergences = {(index, name): 1.0 for index in range(len(spec.layers)) for name in MATRICES}
+    assert format_name(choose_mix(spec, divergences)) == name
+
+
+@pytest.mark.parametrize("case", ["llama", "k_types", "gemma3", "gemma4", "qwen3_5", "latent"])
 def test_a_model_keeps_closer_to_itself_on_text_like_its_sample_and_closer_still_in_a_mix(tmp_path, tiny_model, case):
     folder = dense_model(case, tmp_path / "model", tiny_model)
     torch.manual_seed(0)
@@ -191,30 +232,39 @@ def test_a_model_keeps_closer_to_itself_on_text_like_its_sample_and_closer_still
     assert alike < 0.8 * error(plain)
 
 
-def test_the_fifth_bits_are_named_and_the_memory_check_counts_them(tiny_model, kept, monkeypatch):
+@pytest.mark.parametrize(
+    ("case", "five", "name"), [("llama", "q5_0", "int4+q5_0"), ("k_types", "q5_k", "int4 (q4_k+q5_k)")]
+)
+def test_the_fifth_bits_are_named_and_the_memory_check_counts_them(
+    tmp_path, tiny_model, store, monkeypatch, case, five, name
+):
     def kernel_memory(model, spec, backend, weights, context, placement):
         needs.append(placement.card_bytes(quantised_spec(spec, weights), context))
 
-    needs = []
+    needs, folder = [], dense_model(case, tmp_path / "model", tiny_model)
+    assert main(["quantise", "--model", str(folder)]) == 0
+    (kept,) = store.glob("*/*")
     monkeypatch.setattr("monokernel.runtime.engine.check_memory", kernel_memory)
-    with Engine.load(tiny_model, weights="int4", context=64) as engine:
-        assert "of the 8 matrices have 5 bits (q5_0), so the kernel reads" in engine.info.note
-        assert engine.info.weights == "int4+q5_0"
-    stored = load_weights(tiny_model)
+    with Engine.load(folder, weights="int4", context=64) as engine:
+        assert f"of the 8 matrices have 5 bits ({five}), so the kernel reads" in engine.info.note
+        assert engine.info.weights == name
+    stored = load_weights(folder)
     extra = StoredInt4(stored, kept).spec.weight_bytes - quantise(stored, "int4").spec.weight_bytes
     assert needs[-1] - needs[0] == extra > 0
 
 
-def test_a_file_of_version_1_still_opens(tiny_model, tmp_path):
-    """Its tensors are those of a file with no fifth bits, and a byte's low half is the earlier column's."""
+@pytest.mark.parametrize(("version", "wider"), [(1, set()), (2, {(1, "down")})])
+def test_a_file_of_an_earlier_version_still_opens(tiny_model, tmp_path, version, wider):
+    """Its tensors are those of a file with no K types, and a byte's low half is the earlier column's."""
     weights, file = load_weights(tiny_model), tmp_path / "kept"
-    plain = quantised_spec(weights.spec, "int4")
-    quantise_on_text(weights, plain, [torch.arange(99)], torch.bfloat16, quietly).save(file)
-    file.write_bytes(file.read_bytes().replace(b'"version":"2"', b'"version":"1"'))
+    mix = mixed_spec(weights.spec, "int4", wider)
+    quantise_on_text(weights, mix, [torch.arange(99)], torch.bfloat16, quietly).save(file)
+    file.write_bytes(file.read_bytes().replace(b'"version":"3"', b'"version":"%d"' % version))
     stored = StoredInt4(weights, file)
     codes = stored.quantised_layer(0, CPU, torch.bfloat16)[1]["down"].codes
     assert torch.equal(load_file(file)["0.down.codes"], codes[:, ::2] | codes[:, 1::2] << 4)
-    assert "5 bits" not in stored.note
+    assert stored.spec == mix
+    assert ("5 bits" in stored.note) == bool(wider)
 
 
 def test_only_int4_of_the_very_same_weights_finds_what_was_kept(tiny_model, tmp_path, kept):
@@ -234,13 +284,30 @@ def test_only_int4_of_the_very_same_weights_finds_what_was_kept(tiny_model, tmp_
     [
         (lambda data: data[:-100], "cut off"),
         (lambda data: data[:-1] + bytes([data[-1] ^ 1]), "checksum is wrong"),
-        (lambda data: data.replace(b'"version":"2"', b'"version":"3"'), "not in version 1 or 2"),
+        (lambda data: data.replace(b'"version":"3"', b'"version":"4"'), "not in version 1 to 3"),
     ],
 )
 def test_a_file_that_cannot_be_used_is_named_with_its_remedy(tiny_model, kept, edit, named):
     kept.write_bytes(edit(kept.read_bytes()))
     with pytest.raises(ModelError, match=f"{kept.name}.*{named}.*run `monokernel quantise` again"):
         Engine.load(tiny_model, weights="int4")
+
+
+def test_the_sample_is_shorter_where_memory_is_scarce(tiny_model, monkeypatch, capsys):
+    monkeypatch.setattr(run, "free_bytes", lambda device: 100 * 64 * load_weights(tiny_model).spec.hidden)
+    assert main(["quantise", "--model", str(tiny_model)]) == 0
+    assert "against 100 tokens" in capsys.readouterr().out
+
+
+def test_a_run_out_of_memory_leaves_the_earlier_file_and_suggests_no_flag(tiny_model, kept, monkeypatch, capsys):
+    def fail(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    earlier = kept.read_bytes()
+    monkeypatch.setattr(Gptq, "quantise", fail)
+    assert main(["quantise", "--model", str(tiny_model)]) == 1
+    assert "too little GPU memory for this model; use a smaller model" in capsys.readouterr().err
+    assert [each.read_bytes() for each in kept.parent.iterdir()] == [earlier]
 
 
 def test_a_model_with_experts_is_refused_from_its_config(tmp_path, capsys):

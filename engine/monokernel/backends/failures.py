@@ -5,15 +5,16 @@ import torch
 from ..errors import BackendError, DeviceLostError, MonokernelError
 
 
-def explain(error: Exception) -> MonokernelError:
+def explain(error: Exception, has_context: bool = True) -> MonokernelError:
+    """`has_context` tells whether the user can choose a context."""
     if isinstance(error, MonokernelError):
         return error
     detail = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
     explained: MonokernelError
     if place := _exhausted(error):
+        remedy = " and context; use a shorter context (--context) or" if has_context else "; use"
         explained = BackendError(
-            f"There is too little {place} for this model and context; use a shorter context (--context) or a smaller "
-            "model, or close other programs"
+            f"There is too little {place} for this model{remedy} a smaller model, or close other programs"
         )
     elif _context_is_lost():
         explained = DeviceLostError(f"The GPU context was lost ({detail}); restart the process")

@@ -9,30 +9,26 @@ from torch import Tensor
 from ..backends.failures import explain
 from ..backends.pytorch.backend import device_name, working_dtype
 from ..errors import ModelError, MonokernelError
-from ..files import check_writable, replacing
+from ..files import check_writable
 from ..model.config import Config
 from ..model.families import read_spec
-from ..model.memory import gigabytes
 from ..options import Progress
 from ..quantise.at_load import quantise
 from ..quantise.mix import choose_mix
 from ..quantise.on_text import quantise_on_text
 from ..quantise.sensitivity import estimate_divergences
 from ..weights.hub import locate
-from ..weights.int4_store import StoredInt4, describe_mix, file_for
+from ..weights.int4_store import describe_mix, file_for
 from .graph import Graphed
 from .plan import free_bytes
-from .scales import distil_scales, distillation_bytes
 from .scripts import Scriptwriter
 from .subject import Subject, open_subject
 from .target import BatchedModel
 from .writer import CONVERSATION, TOKEN, Writer
 
-TOKENS = {"cuda": 98_304, "cpu": 15_360}  # Of the sample.
+TOKENS = {"cuda": 196_608, "cpu": 15_360}  # Of the sample, at most.
 _RANKING_TEXTS = {"cuda": 32, "cpu": 10}  # Of its conversations, those by which the matrices are ranked.
 _LENGTH = 384  # Of a conversation, at most.
-ROWS = {"cuda": 256, "cpu": 0}  # Of a second sample, on which the scales are distilled. A CPU is too slow for it.
-_ROW_LENGTH = 2048
 
 
 def calibrate_int4(model: str, revision: str | None, progress: Progress) -> str:
@@ -48,18 +44,16 @@ def calibrate_int4(model: str, revision: str | None, progress: Progress) -> str:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     narrow = torch.float16 if subject.stored.spec.dtype == "float16" else torch.bfloat16
     try:
-        texts = _write_sample(subject, device, TOKENS[device.type], 0, progress)
+        texts = _write_sample(subject, device, progress)
         ranking = [text for text in texts if len(text) > 1][: _RANKING_TEXTS[device.type]]
         mix = choose_mix(subject.stored.spec, estimate_divergences(subject.stored, ranking, progress))
         capture = Graphed if device.type == "cuda" else None
-        with replacing(file) as draft:
-            quantise_on_text(subject.stored, mix, texts, narrow, progress, capture).save(draft)
-            distilled = _distil(subject, draft, device, narrow, progress)
+        quantise_on_text(subject.stored, mix, texts, narrow, progress, capture).save(file)
     except Exception as error:
-        raise explain(error)  # noqa: B904 - explain() sets the cause
+        raise explain(error, has_context=False)  # noqa: B904 - explain() sets the cause
     return (
         f"Quantised {model} against {sum(map(len, texts)):,} tokens of its own text, with PyTorch on "
-        f"{device_name(device)}: {describe_mix(mix, subject.stored.spec)}. {distilled} "
+        f"{device_name(device)}: {describe_mix(mix, subject.stored.spec)}. "
         f"Saved in {file}; --weights int4 finds it by itself."
     )
 
@@ -72,40 +66,20 @@ def _make_room(file: Path) -> None:
     check_writable(file)
 
 
-def _distil(subject: Subject, file: Path, device: torch.device, dtype: torch.dtype, progress: Progress) -> str:
-    """Rewrites `file` where that helps, and says how it went."""
-    spec, count = subject.stored.spec, ROWS[device.type]
-    length = min(_ROW_LENGTH, spec.max_positions)
-    if not count:
-        return "Its scales were not distilled, which needs a GPU."
-    if (need := distillation_bytes(spec, count, length)) > (free := free_bytes(device)):
-        return (
-            f"Its scales were not distilled, which needs {gigabytes(need)} of memory, where {gigabytes(free)} is free."
-        )
-    # Conversations run on from row to row, and each row opens as one does.
-    stream = torch.cat(_write_sample(subject, device, count * length, 1, progress))
-    rows = stream[: len(stream) // length * length].view(-1, length)
-    rows[:, 0] = int(stream[0])
-    trained = distil_scales(subject.stored, StoredInt4(subject.stored, file), rows, dtype, progress)
-    if trained is None:
-        return "Distilling its scales did not lower its KL divergence on held-out text, so they stay as calibrated."
-    draft, gain = trained
-    draft.save(file)
-    return f"Distilling its scales on {rows.numel():,} more took {gain:.0%} off its KL divergence on those held out."
-
-
-def _write_sample(subject: Subject, device: torch.device, tokens: int, seed: int, progress: Progress) -> list[Tensor]:
+def _write_sample(subject: Subject, device: torch.device, progress: Progress) -> list[Tensor]:
     """Whole conversations. A model that is too large for the device writes them in plain 4 bits."""
     spec, free = subject.stored.spec, free_bytes(device)
     dtype = getattr(torch, working_dtype(spec.dtype, device) if device.type == "cuda" else "float32")
     packed = spec.parameters * dtype.itemsize > free // 2
     model = BatchedModel(quantise(subject.stored, "int4" if packed else None), device, dtype, packed, progress)
     length = min(_LENGTH, spec.max_positions)
+    # Calibration holds two FP32 residuals for each token, in up to an eighth of the free memory.
+    tokens = min(TOKENS[device.type], max(length, free // 8 // (8 * spec.hidden)))
     a_slot = spec.cached_values * length * dtype.itemsize + 4 * spec.state_values + 16 * spec.vocab
     slots = max(1, min(tokens // length, free // 8 // a_slot))
 
-    torch.manual_seed(seed)
-    scriptwriter = Scriptwriter(subject.codec, Random(seed))
+    torch.manual_seed(0)
+    scriptwriter = Scriptwriter(subject.codec, Random(0))
     first, later = (scriptwriter.write(count, length // 3) for count in (slots, 8 * (tokens // length)))
     last, steps = [len(spec.layers) - 1], []
     writer = Writer(model, subject.codec.tokenizer, subject.eos, first, later, last, length=length, shared=0)

@@ -14,20 +14,26 @@ from torch import Tensor
 from ..model.formats import ENCODINGS, Format
 from ..weights.formats import fp8, int4
 from ..weights.formats.matrix import Quantised
-from . import q5_0
+from . import k_quants, q5_0
 
 Step = Callable[..., Tensor]
 Capture = Callable[[Step], Step]  # Makes a CUDA graph of a step, which then gets tensors of the same shapes each time.
 
 _BLOCK = 128  # Columns whose errors reach the rest in one product.
-_GRIDS = {"int4": int4.quantise, "q5_0": q5_0.quantise, "fp8": fp8.quantise_finely}
+_GRIDS: dict[Format, Callable[[Tensor, Tensor], Quantised]] = {
+    "int4": int4.quantise,
+    "q5_0": q5_0.quantise,
+    "q4_k": partial(k_quants.quantise, "q4_k"),
+    "q5_k": partial(k_quants.quantise, "q5_k"),
+    "fp8": fp8.quantise_finely,
+}
 
 
 class Gptq:
     def __init__(self, capture: Capture | None = None) -> None:
         """Each column takes five tiny operations, so without `capture` a GPU mostly waits for their launches."""
         self._capture = capture
-        self._steps: dict[tuple[int, Step], Step] = {}  # By a matrix's rows, and its rounding.
+        self._steps: dict[tuple[int, Format], Step] = {}  # By a matrix's rows and format.
 
     def quantise(self, matrix: Tensor, hessian: Tensor, format: Format) -> Quantised:
         """`hessian` is the mean of x xᵀ over its inputs x, damped so that it is positive definite.
@@ -44,44 +50,49 @@ class Gptq:
         del factor
 
         order = F.pad(weakest_first.flip(0), (0, padding))  # The padding comes last, so it changes nothing.
-        scales = grid.scales.T.float().contiguous()
-        lowest, highest = _ranges(grid)
+        scales, offsets = _scales_and_offsets(grid)
         columns = matrix.T.contiguous()[order]
         targets, codes = columns.to(torch.float32, copy=True), torch.empty_like(columns, dtype=torch.uint8)
-        round_: Step = _round_to_fp8 if format == "fp8" else Tensor.round_
-        if (rows, round_) not in self._steps:
-            step = partial(_round_block, round_)
-            self._steps[rows, round_] = self._capture(step) if self._capture else step
+        if (rows, format) not in self._steps:
+            step = partial(_round_block, format)
+            self._steps[rows, format] = self._capture(step) if self._capture else step
         for start in range(0, count, _BLOCK):
             block, later = slice(start, start + _BLOCK), slice(start + _BLOCK, None)
-            groups, exact = order[block] // encoding.group, columns[block].float()
-            scale, low, high = scales[groups], lowest[groups], highest[groups]
-            levels = self._steps[rows, round_](targets[block], exact, scale, low, high, feedback[block, block])
-            codes[block] = levels.to(torch.float8_e4m3fn).view(torch.uint8) if format == "fp8" else levels - low
+            groups = order[block] // encoding.group
+            scale, offset = scales[groups], offsets[groups]
+            exact = columns[block] - offset
+            levels = self._steps[rows, format](targets[block] - offset, exact, scale, feedback[block, block])
+            codes[block] = (
+                levels.to(torch.float8_e4m3fn).view(torch.uint8) if format == "fp8" else levels - _range(format)[0]
+            )
             targets[later].addmm_(feedback[block, later].T, exact - levels * scale)
         return replace(grid, codes=codes[order[:count].argsort()].T.contiguous())
 
 
-def _ranges(grid: Quantised) -> tuple[Tensor, Tensor]:
-    """The lowest and the highest multiple of each scale that a code can stand for, as [group, row]."""
-    if grid.format == "fp8":
-        highest = torch.full(grid.scales.T.shape, fp8.LARGEST, device=grid.scales.device)
-        return -highest, highest
-    zeros = torch.full_like(grid.scales, q5_0.ZERO) if grid.zeros is None else grid.zeros
-    lowest = -zeros.T.float().contiguous()
-    return lowest, lowest + (2 ** ENCODINGS[grid.format].bits - 1)
+def _scales_and_offsets(grid: Quantised) -> tuple[Tensor, Tensor]:
+    """Both are FP32 [group, row]."""
+    groups = grid.by_group()
+    offsets = torch.zeros_like(groups.scales) if groups.offsets is None else groups.offsets
+    return groups.scales.T.contiguous(), offsets.T.contiguous()
+
+
+def _range(format: Format) -> tuple[float, float]:
+    """The lowest and the highest multiple of a scale that a code can stand for, before its group's offset."""
+    if format == "fp8":
+        return -fp8.LARGEST, fp8.LARGEST
+    lowest = -q5_0.ZERO if format == "q5_0" else 0
+    return lowest, lowest + 2 ** ENCODINGS[format].bits - 1
 
 
 def _round_to_fp8(values: Tensor) -> Tensor:
     return values.copy_(values.to(torch.float8_e4m3fn))
 
 
-def _round_block(
-    round_: Step, targets: Tensor, exact: Tensor, scales: Tensor, lowest: Tensor, highest: Tensor, feedback: Tensor
-) -> Tensor:
+def _round_block(format: Format, targets: Tensor, exact: Tensor, scales: Tensor, feedback: Tensor) -> Tensor:
     """The multiples of `scales` that stand for the weights `exact`. All but `feedback` are [column, row]."""
+    (lowest, highest), round_ = _range(format), _round_to_fp8 if format == "fp8" else Tensor.round_
     levels, shares = targets.clone(), feedback[:, :, None]
     for index, (level, scale) in enumerate(zip(levels, scales, strict=True)):
-        round_(level.div_(scale).clamp_(lowest[index], highest[index]))
+        round_(level.div_(scale).clamp_(lowest, highest))
         levels[index + 1 :].addcmul_(shares[index, index + 1 :], torch.addcmul(exact[index], level, scale, value=-1))
     return levels

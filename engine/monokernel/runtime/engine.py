@@ -158,7 +158,8 @@ class Engine:
         stored = open_checkpoint(source)
         source.mark_whole()
         calibrated = find_int4(source, stored) if weights == "int4" else None
-        check_memory(str(model), with_kv((calibrated or stored).spec, kv), backend, weights, context, placement)
+        at_load = None if calibrated else weights
+        check_memory(str(model), with_kv((calibrated or stored).spec, kv), backend, at_load, context, placement)
         tensors = calibrated or quantise(stored, weights)
         learned = drafters.load(source, stored, select.drafts_with_mtp(backend, tensors.spec))
         tensors = _with_cache_in(tensors, kv)

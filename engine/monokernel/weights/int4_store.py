@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..errors import ModelError
 from ..files import replacing
-from ..model.formats import Format
+from ..model.formats import ENCODINGS, Format
 from ..model.precision import quantised_spec
 from ..model.spec import ModelSpec
 from .base import Layer, PartlyQuantised, Weights, dtype_of, matrices_at
@@ -22,9 +22,9 @@ from .formats.matrix import Quantised, bit_fields, grouped
 from .hub import Source
 from .safetensors_io import checksum, list_file, list_tensors
 
-VERSION = "2"
-_READ = ("1", VERSION)  # In the first, every layer's matrix is in int4.
-WIDER: Format = "q5_0"  # Of the matrices that get more bits.
+VERSION = "3"
+_READ = ("1", "2", VERSION)  # The first has only int4 in its layers, and the second no K types.
+FIVE_BITS: dict[Format, Format] = {"int4": "q5_0", "q4_k": "q5_k"}  # By the format of a model's other matrices.
 
 
 def store() -> Path:
@@ -55,11 +55,13 @@ def find_int4(source: Source, stored: Weights) -> "StoredInt4 | None":
         raise ModelError(f"{str(error).partition(';')[0]}; delete it, or run `monokernel quantise` again") from None
 
 
-def mixed_spec(stored: ModelSpec, wider: Collection[tuple[int, str]]) -> ModelSpec:
-    """In int4, but for these matrices of these layers."""
-    spec = replace(quantised_spec(stored, "int4"), stored_as=f"int4+{WIDER}" if wider else None)
+def mixed_spec(stored: ModelSpec, base: Format, wider: Collection[tuple[int, str]]) -> ModelSpec:
+    """In `base`, but for these matrices of these layers. Its name starts with the `--weights` that loads it."""
+    formats = "+".join([base, FIVE_BITS[base]] if wider else [base])
+    name = f"int4 ({formats})" if base != "int4" else formats if wider else None
+    spec, five = replace(quantised_spec(stored, "int4"), layer_format=base, stored_as=name), (FIVE_BITS[base],)
     return spec.with_layers(
-        replace(layer, formats=tuple((name, (WIDER,)) for name in matrices_at(spec, index) if (index, name) in wider))
+        replace(layer, formats=tuple((name, five) for name in matrices_at(spec, index) if (index, name) in wider))
         for index, layer in enumerate(spec.layers)
     )
 
@@ -69,7 +71,9 @@ def describe_mix(spec: ModelSpec, stored: ModelSpec) -> str:
     count = sum(len(layer.formats) for layer in spec.layers)
     total = sum(len(matrices_at(spec, index)) for index in range(len(spec.layers)))
     more = spec.weight_bytes_per_token() / quantised_spec(stored, "int4").weight_bytes_per_token() - 1
-    return f"{count} of the {total} matrices have 5 bits ({WIDER}), so the kernel reads {more:.1%} more bytes a token"
+    assert spec.layer_format
+    five = FIVE_BITS[spec.layer_format]
+    return f"{count} of the {total} matrices have 5 bits ({five}), so the kernel reads {more:.1%} more bytes a token"
 
 
 class Int4Draft:
@@ -81,7 +85,7 @@ class Int4Draft:
     def add_layer(self, index: int, layer: Layer, matrices: Mapping[str, Quantised]) -> None:
         self._add(str(index), layer.vectors())
         for name, matrix in matrices.items():
-            fifths = _pack(matrix.codes >> 4, 1) if matrix.format == WIDER else None
+            fifths = _pack(matrix.codes >> 4, 1) if ENCODINGS[matrix.format].bits == 5 else None
             self._add(f"{index}.{name}", vars(matrix) | {"codes": _pack(matrix.codes & 15, 4), "fifth_bits": fifths})
 
     def add_head(self, head: Quantised) -> None:
@@ -104,12 +108,13 @@ class StoredInt4(PartlyQuantised):
         with safe_open(file, framework="np") as opened:
             metadata = opened.metadata() or {}
         if metadata.get("version") not in _READ:
-            raise ModelError(f"{file} is not in version {' or '.join(_READ)} of its format, which this release reads")
+            raise ModelError(f"{file} is not in version 1 to {VERSION} of its format, which this release reads")
         if metadata.get("crc32") != str(checksum(self._tensors)):
             raise ModelError(f"{file} is damaged: its checksum is wrong")
         matrices = ((index, name) for index in range(len(rest.spec.layers)) for name in matrices_at(rest.spec, index))
         wider = {(index, name) for index, name in matrices if f"{index}.{name}.fifth_bits" in self._tensors}
-        self.spec = mixed_spec(rest.spec, wider)
+        base: Format = "q4_k" if "0.qkv.multiples" in self._tensors else "int4"
+        self.spec = mixed_spec(rest.spec, base, wider)
         self.note = f"The int4 weights are those that `monokernel quantise` calibrated, in {_shown(file)}"
         self.note += f"; {describe_mix(self.spec, rest.spec)}." if wider else "."
 
@@ -121,11 +126,11 @@ class StoredInt4(PartlyQuantised):
             parts, columns = self._parts(f"{index}.{name}", device), shapes[name][1]
             codes = _unpack(parts["codes"], 4, columns)
             if "fifth_bits" in parts:
-                matrices[name] = Quantised(
-                    WIDER, codes | _unpack(parts["fifth_bits"], 1, columns) << 4, parts["scales"]
-                )
-            else:
-                matrices[name] = Quantised("int4", codes, parts["scales"].to(dtype), parts["zeros"])
+                codes = codes | _unpack(parts["fifth_bits"], 1, columns) << 4
+            (format,) = self.spec.formats_of(self.spec.layers[index], name)
+            assert format
+            scales = parts["scales"].to(dtype if format == "int4" else torch.float16)
+            matrices[name] = Quantised(format, codes, scales, parts.get("zeros"), parts.get("multiples"))
         own = self._parts(str(index), device)
         vectors = {name: part.to(dtype_of(self.spec, name, dtype)) for name, part in own.items()}
         return Layer.without_matrices(vectors), matrices

@@ -12,6 +12,7 @@ from monokernel.bench.race.entrants import Entrants
 from monokernel.bench.race.track import Track
 from monokernel.model.precision import quantised_spec
 from monokernel.weights.hub import Source
+from monokernel.weights.int4_store import mixed_spec
 from tests.support.hub import COMMIT
 from tests.support.scripted import ROUTED_SPECS, SPEC, ScriptedBackend, toy_codec
 from tests.support.specs import changed
@@ -60,6 +61,14 @@ def test_the_kernel_races_each_format_under_its_name(race, backend, served, stor
     result, _, _ = race(engine(backend, served, stored))
     assert [(run.name, run.text) for run in result.lanes] == [(name, f"{lanes[name]} False") for name in lanes]
     assert result.weights == (stored or "bfloat16")
+
+
+def test_calibrated_k_types_race_as_int4_beside_the_other_formats():
+    scripted, spec = ScriptedBackend(lambda job: "", speculate=False), mixed_spec(SPEC, "q4_k", {(0, "down")})
+    scripted.name = "monokernel"
+    with Engine(scripted, toy_codec(), spec, model="m") as served:
+        names = [lane.name for lane in Entrants(served, None, without=("pytorch", "compiled", "transformers")).lanes]
+    assert names == ["monokernel int4", "monokernel", "monokernel fp8"]
 
 
 def test_one_format_also_races_with_speculation_on_the_same_copy(race):

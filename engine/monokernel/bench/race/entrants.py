@@ -83,6 +83,7 @@ def _other_formats(info: Info, spec: ModelSpec | None) -> list[str | None]:
     """Only the kernel gains speed from a weight format, so other backends race none."""
     if info.backend != "monokernel" or weights_option(info.stored_weights):
         return []
-    if spec and spec.layer_format not in (None, *WEIGHT_FORMATS):  # Such as a GGUF file's, which is quantised already.
+    served = weights_option(info.weights)
+    if spec and spec.layer_format and not served:  # Such as a GGUF file's, which is quantised already.
         return []
-    return [weights for weights in (None, *WEIGHT_FORMATS) if weights != weights_option(info.weights)]
+    return [weights for weights in (None, *WEIGHT_FORMATS) if weights != served]

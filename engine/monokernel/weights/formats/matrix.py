@@ -99,10 +99,10 @@ class Quantised:
         rounded = self.format in _ROUNDED
         plain = torch.empty_like(self.codes, dtype=self.scales.dtype if rounded else dtype or torch.float32)
         for rows in slabs(plain):
-            plain[rows] = self.take_rows(rows)._grouped().widen()
+            plain[rows] = self.take_rows(rows).by_group().widen()
         return plain.to(dtype)
 
-    def _grouped(self) -> Grouped:
+    def by_group(self) -> Grouped:
         family, encoding = self.format.removesuffix("_short"), ENCODINGS[self.format]
         codes, scales = self.codes, self.scales.float()
         if family == "fp8":
@@ -114,8 +114,8 @@ class Quantised:
         if self.multiples is not None:
             multiples = self.multiples.view(torch.float8_e4m3fn) if family == "nvfp4" else self.multiples
             blocks = (len(codes), self.shape[1] // encoding.block)
-            by_group = multiples.float().view(*blocks, encoding.block // encoding.group, -1)
-            scales = (by_group * scales.view(*blocks, 1, -1)).flatten(1)
+            factors = multiples.float().view(*blocks, encoding.block // encoding.group, -1)
+            scales = (factors * scales.view(*blocks, 1, -1)).flatten(1)
         if family in ("q4_1", "q5_1", "q4_k", "q5_k"):
             return Grouped(codes, encoding.group, scales[:, ::2], scales[:, 1::2])
         return Grouped(codes, encoding.group, scales, None if self.zeros is None else -scales * self.zeros)

@@ -125,9 +125,9 @@ def run_mixer(
     return add_attention(spec, layer, residual, inputs["out"]), inputs
 
 
-def balance(spec: LayerSpec, layer: Layer, power: Power) -> tuple[Layer, Power]:
+def balance(spec: LayerSpec, layer: Layer, power: Power, strength: float = _STRENGTH) -> tuple[Layer, Power]:
     mixer, experts, dtype = spec.mixer, spec.experts, layer.qkv.dtype
-    grow = {name: _factors(power[name], dtype) for name in power if name != "out"}
+    grow = {name: _factors(power[name], dtype, strength) for name in power if name != "out"}
     if experts and experts.format:  # Quantised experts stay as they are.
         grow.get("experts", grow["gate_up"]).fill_(1)
     if "down" in grow and spec.ffn.gate_limit:  # The clamp does not let up's rows shrink.
@@ -135,7 +135,7 @@ def balance(spec: LayerSpec, layer: Layer, power: Power) -> tuple[Layer, Power]:
     shrink = {"gate_up": _last(grow["down"], len(layer.gate_up))} if "down" in grow else {}
     if isinstance(mixer, Attention) and not mixer.v_norm:  # Elsewhere no rows of "qkv" scale the inputs of "out".
         # Query heads that share a KV head get their values from the same rows, so they share those rows' factors.
-        values = _factors(power["out"].view(mixer.kv_heads, -1, mixer.head_dim).mean(1, keepdim=True), dtype)
+        values = _factors(power["out"].view(mixer.kv_heads, -1, mixer.head_dim).mean(1, keepdim=True), dtype, strength)
         grow["out"] = values.expand(-1, mixer.heads // mixer.kv_heads, -1).flatten()
         shrink["qkv"] = F.pad(values.flatten(), (mixer.q_dim + mixer.kv_dim, mixer.gated * mixer.q_dim), value=1.0)
 
@@ -186,5 +186,5 @@ def relative_power(squares: Tensor) -> Tensor:
     return torch.where(power.isfinite().all(), power + _FLOOR, 1.0)
 
 
-def _factors(power: Tensor, dtype: torch.dtype) -> Tensor:
-    return (power**_STRENGTH).to(dtype)
+def _factors(power: Tensor, dtype: torch.dtype, strength: float = _STRENGTH) -> Tensor:
+    return (power**strength).to(dtype)

@@ -24,6 +24,7 @@ from .least_squares import LeastSquares
 Sublayer = Callable[[Layer, Tensor], tuple[Tensor, dict[str, Tensor]]]
 
 _HEAD_ROWS = 16_384  # Rounded at once.
+_STRENGTH = 0.1  # Of activation-aware scaling. Error feedback spares strong inputs too, so this is less than at load.
 
 
 @torch.no_grad()
@@ -64,7 +65,7 @@ class _Sample:
         """The balanced layer and its matrices. The residuals move past it."""
         spec, matrices = self._spec.layers[index], {}
         mixer, mlp = partial(self._run_mixer, index), partial(_run_mlp, spec)
-        layer = balance(spec, layer, self._power(widened_on_cpu(layer), mixer, mlp))[0]
+        layer = balance(spec, layer, self._power(widened_on_cpu(layer), mixer, mlp), _STRENGTH)[0]
         exact = quantised = widened_on_cpu(layer)
         for sublayer, own in ((mixer, spec.mixer), (mlp, spec.ffn)):
             for name in (name for name in matrices_at(self._spec, index) if name in own.matrices(self._spec.hidden)):

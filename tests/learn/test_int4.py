@@ -110,6 +110,18 @@ def test_later_matrices_make_up_for_earlier_ones(tmp_path, tiny_model, monkeypat
     assert refitted < 0.95 * alone
 
 
+def test_texts_that_share_a_batch_do_not_see_each_other(tmp_path, tiny_model, monkeypatch):
+    def codes(batch):
+        monkeypatch.setattr(on_text, "_BATCH", batch)
+        quantise_on_text(weights, quantised_spec(weights.spec, "int4"), sample, torch.bfloat16, quietly).save(file)
+        return load_file(file)["0.out.codes"].clone()
+
+    torch.manual_seed(0)
+    weights, file = load_weights(tiny_model), tmp_path / "kept"
+    sample = [torch.randint(12, (length,)) for length in (40, 1, 17, 64, 9)]
+    assert (codes(3) == codes(1)).float().mean() > 0.99  # Sums are in another order.
+
+
 def test_the_head_is_rounded_with_error_feedback_in_slabs(tmp_path, tiny_model, monkeypatch):
     torch.manual_seed(0)
     weights, (*sample, unseen), add = load_weights(tiny_model), torch.randint(12, (9, 96)), LeastSquares.add

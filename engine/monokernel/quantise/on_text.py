@@ -20,9 +20,11 @@ from .calibration import Power, balance, relative_power, run_mixer, widened_on_c
 from .gptq import Capture, Gptq
 from .least_squares import LeastSquares
 
-# A layer's mixer or its MLP. From one text's residual, it gives the next, and what each of its matrices read.
-Sublayer = Callable[[Layer, Tensor], tuple[Tensor, dict[str, Tensor]]]
+# A layer's mixer or its MLP. From a batch's residual and its texts' lengths, it gives the next residual, and what each
+# of its matrices read.
+Sublayer = Callable[[Layer, Tensor, list[int]], tuple[Tensor, dict[str, Tensor]]]
 
+_BATCH = 8  # Texts whose tokens are joined, so that a GPU waits for fewer launches.
 _HEAD_ROWS = 16_384  # Rounded at once.
 _STRENGTH = 0.1  # Of activation-aware scaling. Error feedback spares strong inputs too, so this is less than at load.
 
@@ -48,7 +50,7 @@ def quantise_on_text(
 
 
 class _Sample:
-    """Each text's residual in the exact model and in the quantised one.
+    """Each batch's residual in the exact model and in the quantised one.
 
     A matrix's inputs are worked out anew when its turn comes. Keeping them would take many gigabytes.
     """
@@ -56,7 +58,9 @@ class _Sample:
     def __init__(self, weights: Weights, texts: Sequence[Tensor], dtype: torch.dtype) -> None:
         self._spec, self._dtype, embedding = weights.spec, dtype, weights.embedding(texts[0].device, dtype)
         self._ropes = RopeTables(weights.spec, max(map(len, texts)), embedding.device)
-        self._exact = [embed(weights.spec, embedding, text) for text in texts]
+        batches = [list(texts[start : start + _BATCH]) for start in range(0, len(texts), _BATCH)]
+        self._lengths = [list(map(len, batch)) for batch in batches]
+        self._exact = [embed(weights.spec, embedding, torch.cat(batch)) for batch in batches]
         self._quantised = list(self._exact)
 
     def quantise_layer(
@@ -75,8 +79,8 @@ class _Sample:
                 check_fit(matrices[name], f"Layer {index}")
                 quantised = replace(quantised, **{name: matrices[name].dequantise(exact.out.dtype)})
             for residuals, used in ((self._exact, exact), (self._quantised, quantised)):
-                for place, residual in enumerate(residuals):
-                    residuals[place] = sublayer(used, residual)[0]
+                for place, lengths in enumerate(self._lengths):
+                    residuals[place] = sublayer(used, residuals[place], lengths)[0]
         return layer, matrices
 
     def quantise_head(self, norm: Tensor, head: Tensor, gptq: Gptq) -> Quantised:
@@ -100,8 +104,8 @@ class _Sample:
         # What adds straight to the residual can also cancel the error that is in it already.
         adds = name in ("out", "down") and not spec.output_norms and not spec.scaled
         fit = LeastSquares(getattr(exact, name).to(self._dtype), of_outputs=adds)
-        for before, now in zip(self._exact, self._quantised, strict=True):
-            (wanted, originals), (reached, inputs) = sublayer(exact, before), sublayer(quantised, now)
+        for before, now, lengths in zip(self._exact, self._quantised, self._lengths, strict=True):
+            (wanted, originals), (reached, inputs) = sublayer(exact, before, lengths), sublayer(quantised, now, lengths)
             rows = inputs[name].flatten(1).float()
             fit.add(rows, wanted - reached if adds else originals[name].flatten(1) - rows)
         _check_sound(fit, f"Layer {index}")
@@ -109,16 +113,22 @@ class _Sample:
 
     def _power(self, layer: Layer, *sublayers: Sublayer) -> Power:
         squares: dict[str, Tensor] = {}
-        for residual in self._exact:
+        for residual, lengths in zip(self._exact, self._lengths, strict=True):
             for sublayer in sublayers:
-                residual, inputs = sublayer(layer, residual)
+                residual, inputs = sublayer(layer, residual, lengths)
                 for name, values in inputs.items():
                     squares[name] = squares.get(name, 0) + values.flatten(1).float().square().sum(0)
         return {name: relative_power(each) for name, each in squares.items()}
 
-    def _run_mixer(self, index: int, layer: Layer, residual: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        rope = self._ropes.rows(slice(len(residual)), len(residual))[index]
-        return run_mixer(self._spec, index, layer, residual, rope)
+    def _run_mixer(
+        self, index: int, layer: Layer, residual: Tensor, lengths: list[int]
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        runs = [
+            run_mixer(self._spec, index, layer, text, self._ropes.rows(slice(len(text)), len(text))[index])
+            for text in torch.split(residual, lengths)
+        ]
+        inputs = {name: torch.cat([own[name] for _, own in runs]) for name in runs[0][1]}
+        return torch.cat([output for output, _ in runs]), inputs
 
 
 def _check_sound(fit: LeastSquares, part: str) -> None:
@@ -126,6 +136,6 @@ def _check_sound(fit: LeastSquares, part: str) -> None:
         raise ModelError(f"{part} can't be calibrated: on the model's own text it overflows, or is silent")
 
 
-def _run_mlp(spec: LayerSpec, layer: Layer, residual: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+def _run_mlp(spec: LayerSpec, layer: Layer, residual: Tensor, _: list[int]) -> tuple[Tensor, dict[str, Tensor]]:
     inputs: dict[str, Tensor] = {}
     return add_mlp(spec, layer, residual, None, inputs), inputs

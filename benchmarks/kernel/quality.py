@@ -99,7 +99,7 @@ def main() -> int:
     texts = [torch.tensor(ids, device=device) for ids in passages(tokenizer, args.files, args.tokens)]
     count = sum(len(ids) - 1 for ids in texts)
     print(f"{args.model}, PyTorch on {device_name(device)}, {count:,} tokens of Python {platform.python_version()}")
-    print(f"{'Weights':24}{'Perplexity':>12}{'Change':>9}{'KL divergence':>15}{'Top-1 agreement':>17}")
+    print(f"{'Weights':30}{'Perplexity':>12}{'Change':>9}{'KL divergence':>15}{'Top-1 agreement':>17}")
 
     perplexities, agreements = {}, {}
     exact: list[Tensor] = []
@@ -110,7 +110,7 @@ def main() -> int:
         perplexities[name], divergence, agreements[name] = score(predictions, exact, texts)
         change = perplexities[name] / next(iter(perplexities.values())) - 1
         print(
-            f"{name:24}{perplexities[name]:12.3f}{change:+9.1%}{divergence:15.4f}{agreements[name]:17.1%}", flush=True
+            f"{name:30}{perplexities[name]:12.3f}{change:+9.1%}{divergence:15.4f}{agreements[name]:17.1%}", flush=True
         )
         del model, predictions  # Before the next is loaded.
     if args.brief:

@@ -5,10 +5,12 @@ divergence is about half the sum of those, each times the variance of its weight
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..options import Progress
 from ..reference.model import embed, rms_norm, soft_cap
@@ -17,7 +19,6 @@ from ..weights.base import Weights, matrices_at
 from ..weights.formats import int4
 from ..weights.formats.matrix import grouped
 from .calibration import run_layer
-from .gradients import gradient_dtype, layer_gradients
 
 Divergences = dict[tuple[int, str], float]  # In nats a token, by layer and matrix.
 
@@ -40,12 +41,16 @@ def estimate_divergences(weights: Weights, texts: Sequence[Tensor], progress: Pr
     found: dict[tuple[int, str], Tensor] = {}
     for index in reversed(range(count)):
         layer = weights.layer(index, device, torch.float32)
-        fisher = dict.fromkeys(matrices_at(spec, index), torch.zeros((), device=device))
+        matrices = {name: getattr(layer, name).detach().requires_grad_() for name in matrices_at(spec, index)}
+        layer, fisher = replace(layer, **matrices), dict.fromkeys(matrices, torch.zeros((), device=device))
         for place, residual in enumerate(torch.split(inputs.pop().to(device), lengths)):
-            gradients[place], own = layer_gradients(spec, index, layer, residual, ropes[place][index], gradients[place])
-            for name, gradient in own.items():
+            residual = residual.clone().requires_grad_()
+            with torch.enable_grad(), _saving_copies(), sdpa_kernel(SDPBackend.MATH):
+                output = run_layer(spec, index, layer, residual, ropes[place][index])[0]
+            gradients[place], *own = torch.autograd.grad(output, [residual, *matrices.values()], gradients[place])
+            for name, gradient in zip(matrices, own, strict=True):
                 fisher[name] = fisher[name] + grouped(gradient.square()).sum(-1)
-        found |= {(index, name): (each * _variances(getattr(layer, name))).sum() for name, each in fisher.items()}
+        found |= {(index, name): (fisher[name] * _variances(matrices[name])).sum() for name in matrices}
         progress("Ranking matrices", 2 * count - index, 2 * count)
     return dict(zip(found, (torch.stack(list(found.values())) / (2 * sum(lengths))).tolist(), strict=True))
 
@@ -55,7 +60,7 @@ def _last_gradients(weights: Weights, residuals: Sequence[Tensor]) -> list[Tenso
     spec, device = weights.spec, residuals[0].device
     gradients: list[Tensor] = []
     norm = weights.final_norm(device, torch.float32)
-    head = weights.head(device, gradient_dtype(device))
+    head = weights.head(device, torch.float32 if device.type == "cpu" else torch.bfloat16)
     for residual in residuals:
         residual = residual.clone().requires_grad_()
         with torch.enable_grad():
@@ -63,6 +68,14 @@ def _last_gradients(weights: Weights, residuals: Sequence[Tensor]) -> list[Tenso
             labels = (logits.detach() - torch.empty_like(logits).exponential_().clamp_min_(1e-20).log_()).argmax(1)
             gradients += torch.autograd.grad(F.cross_entropy(logits, labels, reduction="sum"), residual)
     return gradients
+
+
+def _saving_copies() -> torch.autograd.graph.saved_tensors_hooks:
+    """The forward pass overwrites some of the tensors that the backward one needs.
+
+    A copy may have other strides, which fused attention would not take.
+    """
+    return torch.autograd.graph.saved_tensors_hooks(lambda each: each.detach().clone(), lambda each: each)
 
 
 def _variances(matrix: Tensor) -> Tensor:

@@ -57,11 +57,13 @@ def find_int4(source: Source, stored: Weights) -> "StoredInt4 | None":
 
 def mixed_spec(stored: ModelSpec, base: Format, wider: Collection[tuple[int, str]]) -> ModelSpec:
     """In `base`, but for these matrices of these layers. Its name starts with the `--weights` that loads it."""
-    formats = "+".join([base, FIVE_BITS[base]] if wider else [base])
-    name = f"int4 ({formats})" if base != "int4" else formats if wider else None
-    spec, five = replace(quantised_spec(stored, "int4"), layer_format=base, stored_as=name), (FIVE_BITS[base],)
+    five = FIVE_BITS[base]
+    label = f"{base}+{five}" if wider else None
+    if base != "int4":
+        label = f"int4 ({label or base})"
+    spec = replace(quantised_spec(stored, "int4"), layer_format=base, stored_as=label)
     return spec.with_layers(
-        replace(layer, formats=tuple((name, five) for name in matrices_at(spec, index) if (index, name) in wider))
+        replace(layer, formats=tuple((name, (five,)) for name in matrices_at(spec, index) if (index, name) in wider))
         for index, layer in enumerate(spec.layers)
     )
 

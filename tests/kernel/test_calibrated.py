@@ -31,12 +31,14 @@ def test_a_stored_mix_matches_the_reference(make_runtime, tmp_path, dtype, ranks
 
 
 @pytest.mark.gpu
-def test_error_feedback_gives_the_same_codes_from_a_graph():
+@pytest.mark.parametrize(("columns", "formats"), [(300, ("q5_0", "fp8")), (256, ("q5_0", "q4_k", "q5_k", "fp8"))])
+def test_error_feedback_gives_the_same_codes_from_a_graph(columns, formats):
+    """300 columns end in a padded block, which the K types can't have."""
     torch.manual_seed(0)
-    graphed, mixing = Gptq(Graphed), torch.randn(256, 40, device="cuda")
-    hessian = mixing @ mixing.T + torch.eye(256, device="cuda")
-    for rows, format in ((32, "int4"), (48, "int4"), (32, "q5_0"), (32, "q4_k"), (32, "q5_k"), (32, "fp8")):
-        matrix = torch.randn(rows, 256, device="cuda").bfloat16()
+    graphed, mixing = Gptq(Graphed), torch.randn(columns, 40, device="cuda")
+    hessian = mixing @ mixing.T + torch.eye(columns, device="cuda")
+    for rows, format in ((32, "int4"), (48, "int4"), *((32, each) for each in formats)):
+        matrix = torch.randn(rows, columns, device="cuda").bfloat16()
         assert torch.equal(*(each.quantise(matrix, hessian, format).codes for each in (graphed, Gptq())))
 
 

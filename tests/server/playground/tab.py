@@ -59,6 +59,9 @@ class Tab:
 
     def open_settings(self):
         self.page.get_by_role("button", name="Settings").click()
+        # Gradio mounts the fields only now, and drops what is typed in their first frame or two.
+        self.page.get_by_label("System prompt").wait_for()
+        self.page.evaluate("async () => { for (let i = 0; i < 3; i++) await new Promise(requestAnimationFrame); }")
 
     def setting(self, label):
         return self.page.locator("#settings").get_by_role("spinbutton", name=label)
